@@ -1,0 +1,1 @@
+"""Tasks, messages, environments, scores and trees. Nothing here imports torch."""

@@ -1,0 +1,45 @@
+"""The environment protocol: messages in, messages out, never tokens."""
+
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from ramet.core.message import Message
+from ramet.core.score import Score
+from ramet.core.task import Task
+
+Observation: TypeAlias = str | Sequence[Message] | None
+"""Text is shown as one user message."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """The environment's answer to one reply."""
+
+    observation: Observation = None
+    reward: float | Score = 0.0
+    done: bool = False
+    truncated: bool = False
+    """The environment stopped at a limit of its own, before the task came to an end."""
+
+
+class Env(Protocol):
+    """One instance plays one episode. Each method may be `def` or `async def`.
+
+    An environment may also have `close()`, which is called however the episode ends.
+    """
+
+    def reset(self, task: Task, seed: int) -> Observation | Awaitable[Observation]:
+        """The opening messages; `None` keeps the task's own. A group shares its seed."""
+        return None
+
+    def step(self, message: Message) -> Step | Awaitable[Step]:
+        """Act on the model's reply, `message["content"]`."""
+        ...
+
+
+class SingleTurn(Env):
+    """The environment of a task that needs only a reward: one reply ends it."""
+
+    def step(self, message: Message) -> Step:
+        return Step(done=True)

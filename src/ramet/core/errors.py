@@ -1,0 +1,38 @@
+"""The errors that ramet raises on purpose."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_NOT_USER_CODE = (
+    str(Path(__file__).parents[1]),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    "<",
+)
+
+
+class InputError(Exception):
+    """Something the user gave cannot be used. The message names it; the command exits with 2."""
+
+
+class BrokenTask(Exception):
+    """Raised by a reward when the task, not the reply, is at fault, as when its gold is wrong."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line, with the last line of the user's own code that it passed."""
+    if isinstance(error, InputError | BrokenTask):
+        return str(error)
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(_NOT_USER_CODE):
+            return f"{text} ({frame.filename}, line {frame.lineno})"
+    return text
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing when none is near."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

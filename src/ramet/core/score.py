@@ -1,0 +1,50 @@
+"""What a reward returns."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Score:
+    """`value` is what training raises. `success` is what gets reported as accuracy.
+
+    Without a verdict of its own, an episode succeeds when its total reward is at least 1.
+    """
+
+    value: float
+    success: bool | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    reason: str = ""
+
+
+def as_score(result: Any) -> Score:
+    """Check what a user's function returned. Raises `ValueError` unless it is a finite number."""
+    if not isinstance(result, Score):
+        return Score(_finite(result))
+    return replace(
+        result,
+        value=_finite(result.value),
+        success=None if result.success is None else bool(result.success),
+        parts={str(name): _finite(part) for name, part in result.parts.items()},
+        reason=str(result.reason),
+    )
+
+
+def total(scores: list[Score]) -> Score:
+    """An episode's score: values and parts add up, and the last verdict and reason stand."""
+    value = sum(score.value for score in scores)
+    parts: dict[str, float] = {}
+    for score in scores:
+        for name, part in score.parts.items():
+            parts[name] = parts.get(name, 0.0) + part
+    verdicts = [score.success for score in scores if score.success is not None]
+    reasons = [score.reason for score in scores if score.reason]
+    success = verdicts[-1] if verdicts else value >= 1
+    return Score(value, success, parts, reasons[-1] if reasons else "")
+
+
+def _finite(number: Any) -> float:
+    if not hasattr(number, "__float__") or not math.isfinite(number):
+        raise ValueError(f"a reward must be a finite number or a Score, not {number!r:.80}")
+    return float(number)

@@ -1,0 +1,77 @@
+"""Trees on disk: one JSON object a line, each with its format version (see docs/formats.md)."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ramet.core.errors import InputError
+from ramet.core.sampling import Sampling
+from ramet.core.score import Score
+from ramet.core.task import Task
+from ramet.core.tree import Tree, Turn
+
+FORMAT = 1
+
+
+def check_format(version: object, where: object) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{where} has no format version, so ramet did not write it")
+    if version > FORMAT:
+        raise InputError(f"{where} has format {version}, newer than this ramet's; upgrade ramet")
+
+
+def dump_tree(tree: Tree) -> str:
+    """One line of JSON. Values in `task.data` that JSON lacks, such as dates, become text."""
+    records = []
+    opening: Turn | None = None
+    for turn in tree.turns:
+        record = vars(turn) | {
+            "logprobs": [round(value, 6) for value in turn.logprobs],
+            "entropies": [round(value, 4) for value in turn.entropies],
+            "sampling": asdict(turn.sampling),
+            "score": turn.score and asdict(turn.score),
+        }
+        if turn.parent is None:
+            # A group repeats its prompt, which is most of the file.
+            if opening and (opening.inputs, opening.context_ids) == (turn.inputs, turn.context_ids):
+                del record["inputs"], record["context_ids"]
+            opening = turn
+        records.append(record)
+    record = {"format": FORMAT, "task": vars(tree.task), "turns": records}
+    return json.dumps(record, separators=(",", ":"), default=str)
+
+
+def load_tree(record: dict[str, Any]) -> Tree:
+    tree = Tree(Task(**record["task"]))
+    opening: dict[str, Any] = {}
+    for fields in record["turns"]:
+        if fields["parent"] is None:
+            fields = opening | fields
+            opening = {name: fields[name] for name in ("inputs", "context_ids")}
+        sampling = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["sampling"].items()}
+        score = fields["score"] and Score(**fields["score"])
+        tree.add(Turn(**fields | {"sampling": Sampling(**sampling), "score": score}))
+    return tree
+
+
+def read_trees(path: str | Path) -> Iterator[Tree]:
+    """The trees of one file, or of every file of a run. A half-written last line is left out."""
+    path = Path(path)
+    if path.is_dir():
+        folder = path / "trees" if (path / "trees").is_dir() else path
+        for file in sorted(folder.glob("*.jsonl")):
+            yield from read_trees(file)
+        return
+    if not path.is_file():
+        raise InputError(f"{path} does not exist")
+    with path.open(encoding="utf-8") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                record = json.loads(line)
+                check_format(record.get("format"), f"{path}, line {number}")
+                yield load_tree(record)
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                if line.endswith("\n"):
+                    raise InputError(f"{path}, line {number}: not a tree ({error})") from error

@@ -1,0 +1,158 @@
+"""The one rollout format. Training, evaluation and the logs all read it.
+
+Invariant: `sequence(parent)[:keep] + context_ids` is exactly what the engine saw, and
+`sampled_ids` are never rebuilt from text. Credit follows `parent` alone; `keep` matters only
+for compute.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from ramet.core.message import Message, split_reasoning
+from ramet.core.sampling import Sampling
+from ramet.core.score import Score
+from ramet.core.task import Task
+
+Finish: TypeAlias = Literal["end", "stop", "length"]
+Status: TypeAlias = Literal["open", "done", "truncated", "failed"]
+
+
+@dataclass(kw_only=True)
+class Turn:
+    """One model call and what came of it."""
+
+    parent: int | None = None
+    """The index in `Tree.turns` of the turn before this one."""
+    inputs: list[Message] = field(default_factory=list)
+    """The messages since the parent's reply: the opening, or an observation."""
+    message: Message | None = None
+    """The reply. `None` only when the episode failed before its first call."""
+    closing: list[Message] = field(default_factory=list)
+    """An observation that no reply followed."""
+
+    keep: int = 0
+    """How many leading tokens of the parent's sequence this call reused."""
+    context_ids: list[int] = field(default_factory=list)
+    prefill_ids: list[int] = field(default_factory=list)
+    """The end of the prompt that is the start of the reply: a prefill, or an opened `<think>`."""
+    sampled_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    candidates: list[list[int]] | None = None
+    """Under top-k or top-p, the ids that each token was drawn from."""
+    sampling: Sampling = field(default_factory=Sampling)
+    version: int = 0
+    """How many training steps the weights had taken."""
+    finish: Finish = "end"
+
+    reward: float = 0.0
+    """What the environment paid for this step."""
+    status: Status = "open"
+    score: Score | None = None
+    """The whole episode's score, on its last turn. A failed episode has none."""
+    error: str = ""
+
+
+@dataclass
+class Tree:
+    """The turns of one task. A parent always comes before its children."""
+
+    task: Task
+    turns: list[Turn] = field(default_factory=list)
+
+    def add(self, turn: Turn) -> int:
+        """Append `turn` and return its index."""
+        if turn.parent is not None and not 0 <= turn.parent < len(self.turns):
+            raise ValueError(f"turn {len(self.turns)} names a parent, {turn.parent}, not before it")
+        self.turns.append(turn)
+        return len(self.turns) - 1
+
+    def graft(self, other: "Tree") -> None:
+        """Append the turns of `other`, whose roots become roots here."""
+        offset = len(self.turns)
+        for turn in other.turns:
+            self.add(replace(turn, parent=None if turn.parent is None else turn.parent + offset))
+
+    def path(self, index: int) -> list[int]:
+        """The indices from a root down to `index`."""
+        indices = [index]
+        while (parent := self.turns[indices[-1]].parent) is not None:
+            indices.append(parent)
+        return indices[::-1]
+
+    def sequence(self, index: int) -> list[int]:
+        """The ids that the engine saw in this call, then the ids that it sampled."""
+        ids: list[int] = []
+        for turn in (self.turns[i] for i in self.path(index)):
+            del ids[turn.keep :]
+            ids += turn.context_ids + turn.sampled_ids
+        return ids
+
+    def leaves(self) -> list[int]:
+        parents = {turn.parent for turn in self.turns}
+        return [index for index in range(len(self.turns)) if index not in parents]
+
+    def episodes(self) -> list["Episode"]:
+        return [Episode([self.turns[i] for i in self.path(leaf)]) for leaf in self.leaves()]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A path from a root to a leaf."""
+
+    turns: list[Turn]
+
+    @classmethod
+    def of(cls, messages: list[Message]) -> "Episode":
+        """A finished episode with no tokens, to score a conversation that came from elsewhere."""
+        turns: list[Turn] = []
+        inputs: list[Message] = []
+        for message in messages:
+            if message["role"] == "assistant":
+                parent = len(turns) - 1 if turns else None
+                turns.append(Turn(parent=parent, inputs=inputs, message=message))
+                inputs = []
+            else:
+                inputs.append(message)
+        turns = turns or [Turn()]
+        turns[-1].closing, turns[-1].status = inputs, "done"
+        return cls(turns)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation, as the environment saw it."""
+        messages: list[Message] = []
+        for turn in self.turns:
+            messages += turn.inputs + ([turn.message] if turn.message else [])
+        return messages + self.turns[-1].closing
+
+    @property
+    def reply(self) -> str:
+        """The text of the last assistant message, reasoning included."""
+        message = self.turns[-1].message
+        return message["content"] if message else ""
+
+    @property
+    def answer(self) -> str:
+        """`reply` without its `<think>` block."""
+        return split_reasoning(self.reply)[1]
+
+    @property
+    def status(self) -> Status:
+        return self.turns[-1].status
+
+    @property
+    def score(self) -> Score | None:
+        return self.turns[-1].score
+
+    @property
+    def success(self) -> bool:
+        return bool(self.score and self.score.success)
+
+    @property
+    def error(self) -> str:
+        return self.turns[-1].error
+
+
+Reward: TypeAlias = Callable[[Task, Episode], float | Score | Awaitable[float | Score]]

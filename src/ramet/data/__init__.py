@@ -1,0 +1,1 @@
+"""Reading task files, and splitting and ordering tasks."""

@@ -1,0 +1,1 @@
+"""Engines turn prompt ids into sampled ids and their log-probabilities."""

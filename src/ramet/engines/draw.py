@@ -1,0 +1,79 @@
+"""Drawing one token a request from rows of logits.
+
+Each draw inverts the cumulative distribution at a number from the request's own random stream,
+so it does not depend on what else is in the batch.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ramet.core.sampling import Sampling
+
+_SPAN = 256
+
+
+@dataclass(frozen=True)
+class Draw:
+    token: int
+    logprob: float
+    entropy: float
+    candidates: list[int] | None
+
+
+def draw(logits: Tensor, rows: list[int], uniforms: list[float], params: Sampling) -> list[Draw]:
+    """One token for each of `rows`. Greedy draws report the distribution at temperature 1."""
+    if params.temperature not in (0, 1):
+        logits = logits / params.temperature
+    allowed = _allowed(logits, params) if params.restricted else None
+    if allowed is not None:
+        logits = logits.masked_fill(~allowed, torch.finfo(logits.dtype).min)
+    logprobs = logits.log_softmax(-1)
+    probs = logprobs.exp()
+    entropies = (-torch.linalg.vecdot(probs, logprobs)).tolist()
+    if not np.isfinite(entropies).all():
+        raise FloatingPointError("the model's logits are not finite")
+
+    index = torch.tensor(rows, device=logits.device)
+    tokens = logits.argmax(-1)[index] if params.greedy else _invert(probs, index, uniforms)
+    chosen = zip(rows, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True)
+    candidates = None if allowed is None else [row.nonzero()[:, 0].tolist() for row in allowed]
+    return [
+        Draw(token, logprob, entropies[row], candidates[row] if candidates else None)
+        for row, token, logprob in chosen
+    ]
+
+
+def _allowed(logits: Tensor, params: Sampling) -> Tensor:
+    """top-k, then the fewest of those tokens whose renormalised probability reaches top-p."""
+    top = logits.topk(min(params.top_k or logits.shape[-1], logits.shape[-1]))
+    probs = top.values.softmax(-1)
+    keep = probs.cumsum(-1) - probs < params.top_p if params.top_p < 1 else probs >= 0
+    return torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, top.indices, keep)
+
+
+def _invert(probs: Tensor, index: Tensor, uniforms: list[float]) -> Tensor:
+    """Find the span of the vocabulary first, then the token in it.
+
+    That is quicker than one long cumulative sum, and loses no rare token to float32 rounding.
+    """
+    if padding := -probs.shape[-1] % _SPAN:
+        probs = F.pad(probs, (0, padding))
+    spans = probs.unflatten(-1, (-1, _SPAN))
+    span, rest = _search(spans.sum(-1)[index], np.array(uniforms))
+    first = torch.from_numpy(span).to(probs.device)
+    offset, _ = _search(spans[index, first], rest)
+    return first * _SPAN + torch.from_numpy(offset).to(probs.device)
+
+
+def _search(masses: Tensor, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The bin that each uniform falls in, and how far into that bin it falls."""
+    weights = masses.cpu().numpy().astype(np.float64)
+    edges = weights.cumsum(-1)
+    target = np.minimum(uniforms, 1 - 1e-12) * edges[:, -1]
+    bins = (edges <= target[:, None]).sum(-1)
+    rows = np.arange(len(bins))
+    return bins, np.maximum(1 - (edges[rows, bins] - target) / weights[rows, bins], 0)

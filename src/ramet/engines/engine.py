@@ -1,0 +1,36 @@
+"""What every engine offers."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+from ramet.core.sampling import Sampling
+from ramet.core.tree import Finish
+
+StopCheck: TypeAlias = Callable[[list[int]], bool]
+"""Whether the sampled ids now hold a stop string. Only the renderer knows text, so it makes one."""
+
+
+@dataclass
+class Completion:
+    ids: list[int] = field(default_factory=list)
+    """The sampled ids, with the end token if one was drawn."""
+    logprobs: list[float] = field(default_factory=list)
+    """Under the distribution that was drawn from: after temperature, top-k and top-p."""
+    entropies: list[float] = field(default_factory=list)
+    candidates: list[list[int]] | None = None
+    finish: Finish = "length"
+    version: int = 0
+
+
+class Engine(Protocol):
+    async def sample(
+        self, prompt_ids: list[int], params: Sampling, stopped: StopCheck | None = None
+    ) -> Completion: ...
+
+    async def update(self, weights: Mapping[str, Any] | None, version: int) -> None:
+        """Finish the requests in flight, then take new weights. `None`: they changed in place."""
+
+    def episode(self) -> AbstractContextManager[None]:
+        """Held while an episode may still call, so that a deterministic engine can wait for it."""

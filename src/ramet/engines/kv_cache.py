@@ -1,0 +1,99 @@
+"""Keys and values, one slot a trie node, kept until their room is needed."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.model.trie import Ids
+
+ROOT = -1
+
+
+class KVCache:
+    """A slot is pinned while a request's path runs through it.
+
+    Unpinned slots stay, so a later turn finds its history. The least recently used go first.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self.token = np.zeros(self.capacity, np.int64)
+        self.computed = np.zeros(self.capacity, bool)
+        self.pinned = 0
+        self._pins = np.zeros(self.capacity, np.int32)
+        self._parent = np.zeros(self.capacity, np.int64)
+        self._released = np.zeros(self.capacity, np.int64)
+        self._clock = 0
+        self._children: dict[tuple[int, int], int] = {}
+        self._free: list[int] = []
+        self._used = 0
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def match(self, tokens: list[int]) -> Ids:
+        """The slots of the longest prefix of `tokens` that the cache holds."""
+        slots, slot = [], ROOT
+        for token in tokens:
+            if (slot := self._children.get((slot, token), ROOT)) == ROOT:
+                break
+            slots.append(slot)
+        return np.array(slots, np.int64)
+
+    def unpinned(self, slots: Ids) -> int:
+        return int((self._pins[slots] == 0).sum())
+
+    def pin(self, slots: Ids) -> None:
+        self.pinned += self.unpinned(slots)
+        self._pins[slots] += 1
+
+    def extend(self, path: Ids, tokens: list[int]) -> Ids:
+        """A pinned `path`, longer by `tokens`. Paths that go the same way share the new slots."""
+        slots, parent = [], int(path[-1]) if len(path) else ROOT
+        for token in tokens:
+            slot = self._children.get((parent, token))
+            if slot is None:
+                slot = self._children[parent, token] = self._allocate()
+                self.token[slot], self._parent[slot], self.computed[slot] = token, parent, False
+            self.pinned += not self._pins[slot]
+            self._pins[slot] += 1
+            slots.append(parent := slot)
+        return np.concatenate([path, np.array(slots, np.int64)])
+
+    def release(self, path: Ids) -> None:
+        self._pins[path] -= 1
+        self.pinned -= self.unpinned(path)
+        # A parent is always stamped later than its children, so eviction never leaves an orphan.
+        self._released[path] = self._clock + np.arange(len(path), 0, -1)
+        self._clock += len(path)
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        held = self._layers.get(layer, (key[:0], value[:0]))
+        if len(held[0]) < self._used:
+            size = min(self.capacity, max(4096, 2 * self._used))
+            held = self._layers[layer] = _grown(held[0], size), _grown(held[1], size)
+        held[0].index_copy_(0, slots, key)
+        held[1].index_copy_(0, slots, value)
+        return held
+
+    def _allocate(self) -> int:
+        if self._used < self.capacity:
+            self._used += 1
+            return self._used - 1
+        if not self._free:
+            idle = np.flatnonzero(self._pins == 0)
+            oldest = idle[np.argsort(self._released[idle])[: self.capacity // 16 + 1]]
+            for slot in oldest.tolist():
+                del self._children[int(self._parent[slot]), int(self.token[slot])]
+                self._free.append(slot)
+        return self._free.pop()
+
+
+def _grown(states: Tensor, size: int) -> Tensor:
+    grown = torch.empty((size, *states.shape[1:]), dtype=states.dtype, device=states.device)
+    grown[: len(states)] = states
+    return grown

@@ -1,0 +1,189 @@
+"""The in-process engine: requests join and leave the batch between any two tokens."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ramet.core.sampling import Sampling
+from ramet.engines.draw import Draw, draw
+from ramet.engines.engine import Completion, StopCheck
+from ramet.engines.runner import PlainRunner, Runner, Stream, TrieRunner
+from ramet.model.model import Model
+
+_SETTLE = 16
+"""Turns of the event loop in which episodes that are ready to call get to do so."""
+
+
+@dataclass(eq=False)
+class _Request:
+    stream: Stream
+    params: Sampling
+    stopped: StopCheck | None
+    rng: np.random.Generator
+    completion: Completion
+    future: asyncio.Future[Completion]
+
+    def take(self, drawn: Draw) -> bool:
+        """Add a token, and say whether it was the last."""
+        out = self.completion
+        self.stream.tokens.append(drawn.token)
+        out.ids.append(drawn.token)
+        out.logprobs.append(drawn.logprob)
+        out.entropies.append(drawn.entropy)
+        if out.candidates is not None and drawn.candidates is not None:
+            out.candidates.append(drawn.candidates)
+        if drawn.token in self.params.end_ids:
+            out.finish = "end"
+        elif self.stopped and self.stopped(out.ids):
+            out.finish = "stop"
+        return out.finish != "length" or len(out.ids) == self.params.max_new_tokens
+
+
+class LocalEngine:
+    """A row's last bits depend on the rows beside it. So when `deterministic`, a batch waits for
+    every open episode and takes its requests in a fixed order, whatever their timing.
+
+    The model runs on `executor`, which leaves the event loop free for environments.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        cache_bytes: int = 2**31,
+        batch_tokens: int = 1024,
+        max_batch: int = 256,
+        deterministic: bool = False,
+        executor: Executor | None = None,
+    ) -> None:
+        self.model, self.max_batch, self.deterministic = model, max_batch, deterministic
+        self.runner: Runner = (
+            TrieRunner(model, min(cache_bytes // model.kv_bytes, 2**20), batch_tokens)
+            if model.shares
+            else PlainRunner(model)
+        )
+        self.version = 0
+        self._executor = executor or ThreadPoolExecutor(1, "ramet-engine")
+        self._waiting: deque[_Request] = deque()
+        self._running: list[_Request] = []
+        self._episodes = 0
+        self._changed = asyncio.Event()
+        self._updating = asyncio.Lock()
+        self._worker: asyncio.Task[None] | None = None
+
+    async def sample(
+        self, prompt_ids: list[int], params: Sampling, stopped: StopCheck | None = None
+    ) -> Completion:
+        if not prompt_ids or params.max_new_tokens < 1:
+            raise ValueError("a request needs at least one prompt token and one new token")
+        limit = len(prompt_ids) + params.max_new_tokens - 1
+        if limit > self.runner.capacity:
+            raise ValueError(f"{limit} tokens do not fit a KV cache of {self.runner.capacity}")
+        async with self._updating:
+            request = _Request(
+                Stream(list(prompt_ids), limit),
+                params,
+                stopped,
+                np.random.default_rng(params.seed),
+                Completion(candidates=[] if params.restricted else None, version=self.version),
+                asyncio.get_running_loop().create_future(),
+            )
+            self._waiting.append(request)
+        self._changed.set()
+        if self._worker is None or self._worker.done():
+            self._changed = asyncio.Event()
+            self._worker = asyncio.create_task(self._work())
+        return await request.future
+
+    async def update(self, weights: Mapping[str, Any] | None, version: int) -> None:
+        async with self._updating:
+            self._changed.set()
+            if self._worker and not self._worker.done():
+                await asyncio.shield(self._worker)
+            if weights is not None:
+                self.model.module.load_state_dict(weights)
+            self.runner.clear()
+            self.version = version
+
+    @contextmanager
+    def episode(self) -> Iterator[None]:
+        self._episodes += 1
+        try:
+            yield
+        finally:
+            self._episodes -= 1
+            self._changed.set()
+
+    async def _work(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._waiting or self._running:
+            await self._gather()
+            self._admit()
+            if not (batch := list(self._running)):
+                continue
+            try:
+                finished = await loop.run_in_executor(self._executor, self._step, batch)
+            except Exception as error:
+                for request in batch:
+                    self._end(request, error)
+                self.runner.clear()
+            else:
+                for request in finished:
+                    self._end(request)
+
+    async def _gather(self) -> None:
+        while True:
+            self._changed.clear()
+            for _ in range(_SETTLE):
+                await asyncio.sleep(0)
+            if not self.deterministic or self._updating.locked():
+                return
+            if self._changed.is_set():
+                continue
+            if len(self._waiting) + len(self._running) >= self._episodes:
+                order = sorted(self._waiting, key=lambda r: (r.stream.tokens, r.params.seed))
+                self._waiting = deque(order)
+                return
+            await self._changed.wait()
+
+    def _admit(self) -> None:
+        for request in [request for request in self._running if request.future.cancelled()]:
+            self._end(request)
+        while self._waiting and len(self._running) < self.max_batch:
+            request = self._waiting[0]
+            if not request.future.cancelled():
+                if not self.runner.admit(request.stream):
+                    break
+                self._running.append(request)
+            self._waiting.popleft()
+
+    @torch.inference_mode()
+    def _step(self, batch: list[_Request]) -> list[_Request]:
+        logits, rows = self.runner.step([request.stream for request in batch])
+        alike: defaultdict[Sampling, list[_Request]] = defaultdict(list)
+        for request in batch:
+            if request.stream in rows:
+                alike[replace(request.params, seed=0, max_new_tokens=1)].append(request)
+        finished = []
+        for params, requests in alike.items():
+            indices = [rows[request.stream] for request in requests]
+            drawn = draw(logits, indices, [request.rng.random() for request in requests], params)
+            finished += [r for r, token in zip(requests, drawn, strict=True) if r.take(token)]
+        return finished
+
+    def _end(self, request: _Request, error: Exception | None = None) -> None:
+        self._running.remove(request)
+        self.runner.release(request.stream)
+        if request.future.cancelled():
+            return
+        if error:
+            request.future.set_exception(error)
+        else:
+            request.future.set_result(request.completion)

@@ -1,0 +1,1 @@
+"""From trees to gradients: credit, batches, the loss and the learner."""

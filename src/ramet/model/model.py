@@ -1,0 +1,141 @@
+"""A transformers causal language model, with a pass over a token trie."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.model import attention
+from ramet.model.attention import KeyStore, TreePlan
+from ramet.model.trie import Ids, TokenTrie
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """`shares` says whether the tree pass is exact for this model.
+
+    Where it is not, `hidden` takes one path at a time through the model's own forward pass.
+    """
+
+    def __init__(self, module: Any, max_context: int | None = None) -> None:
+        # Dropout would make the learner's log-probabilities differ from the sampler's.
+        self.module = module.eval()
+        self.config = module.config.get_text_config()
+        self.device: torch.device = module.device
+        self.dtype: torch.dtype = module.dtype
+        self.vocab_size: int = module.get_output_embeddings().weight.shape[0]
+        self.kv_bytes = 0
+        """The size of one token's keys and values in all layers, measured by the check."""
+
+        self.shares = True
+        if problem := self._check_tree_pass(max_context):
+            self.shares = False
+            log.warning(
+                "%s cannot share prefixes: %s. Every sequence runs on its own, which is slower.",
+                type(module).__name__,
+                problem,
+            )
+
+    def hidden(self, trie: TokenTrie) -> Tensor:
+        """One row a node, to be given to `logits`. `trie.values` are token ids."""
+        if not self.shares:
+            return self.module(input_ids=self.tensor(trie.values)[None], use_cache=False).logits[0]
+        plan = TreePlan(trie, np.arange(len(trie)), self.device)
+        return self._run(trie.values, trie.depth, plan)
+
+    def extend(self, tokens: Ids, trie: TokenTrie, nodes: Ids, store: KeyStore) -> Tensor:
+        """`hidden` for `nodes` alone. `trie.values` are the slots of a store that has the rest."""
+        return self._run(tokens, trie.depth[nodes], TreePlan(trie, nodes, self.device, store))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 logits for chosen rows, so that no prompt token pays for the vocabulary."""
+        if not self.shares:
+            return hidden.float()
+        logits = self.module.get_output_embeddings()(hidden).float()
+        if divisor := getattr(self.config, "logits_scaling", None):
+            logits = logits / divisor
+        if factor := getattr(self.config, "logit_scale", None):
+            logits = logits * factor
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def _run(self, tokens: Ids, positions: Ids, plan: TreePlan) -> Tensor:
+        return self.module.base_model(
+            input_ids=self.tensor(tokens)[None],
+            position_ids=self.tensor(positions)[None],
+            use_cache=False,
+            tree_plan=plan,
+        )[0].squeeze(0)
+
+    @torch.no_grad()
+    def _check_tree_pass(self, max_context: int | None) -> str | None:
+        """Switch to tree attention if it gives what the plain pass gives; else say why not."""
+        rng = np.random.default_rng(0)
+        stem, left, right = rng.integers(self.vocab_size, size=(3, 8))
+        sequences = [np.concatenate([stem, branch]) for branch in (left, right)]
+        trie = TokenTrie.merge(sequences)
+        sizer = _Sizer()
+        slots = TokenTrie(np.arange(len(trie)), trie.depth, trie.end, trie.paths)
+        plan = TreePlan(slots, np.arange(len(trie)), self.device, sizer)
+
+        # Only eager attention has every model's full definition: SDPA drops Gemma 2's soft cap.
+        own = self.module.config._attn_implementation
+        self.module.set_attn_implementation("eager")
+        plain = self.module(input_ids=self.tensor(np.stack(sequences)), use_cache=False).logits
+        try:
+            self.module.set_attn_implementation(attention.NAME)
+            tree = self.logits(self._run(trie.values, trie.depth, plan))
+            tree = tree[self.tensor(np.stack(trie.paths))]
+            problem = _difference(tree, plain.float(), self.dtype)
+        except Exception as error:
+            problem = f"its layers do not accept a tree ({type(error).__name__}: {error})"
+        problem = _unseen_by_check(self.config, plan, max_context) or problem
+        if problem:
+            capped = getattr(self.config, "attn_logit_softcapping", None)
+            self.module.set_attn_implementation("eager" if capped else own)
+        self.kv_bytes = sizer.bytes
+        return problem
+
+
+class _Sizer:
+    """A key store that keeps nothing, and adds up what one token would take."""
+
+    bytes = 0
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self.bytes += key[0].nbytes + value[0].nbytes
+        return key, value
+
+
+def _difference(tree: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:
+    spread = (plain - plain.mean(-1, keepdim=True)).abs().mean()
+    error = float((tree.log_softmax(-1) - plain.log_softmax(-1)).abs().mean() / spread)
+    if error <= (1e-3 if dtype == torch.float32 else 0.1):
+        return None
+    return f"its tree pass differs from its plain pass by {error:.1%}"
+
+
+def _unseen_by_check(config: Any, plan: TreePlan, max_context: int | None) -> str | None:
+    """Traps that a short sequence, or bfloat16's noise, could hide."""
+    limit = max_context or float("inf")
+    if 0 < plan.layers_seen < config.num_hidden_layers:
+        return "some of its layers are recurrent or have no attention"
+    kinds = getattr(config, "layer_types", None)
+    for name, kind in (("sliding_window", "sliding"), ("attention_chunk_size", "chunked")):
+        window = getattr(config, name, None)
+        in_use = kinds is None or f"{kind}_attention" in kinds
+        if window and in_use and window < limit and not plan.windows_seen:
+            return f"its {name} exists only in its mask (--max-context {window} avoids this)"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        if original < limit:
+            return f"LongRoPE depends on the longest path (--max-context {original} avoids this)"
+    return None

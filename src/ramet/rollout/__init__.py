@@ -1,0 +1,1 @@
+"""Growing trees: the renderer, the policy and the episode loop."""

@@ -1,0 +1,66 @@
+"""Messages in, a recorded turn out."""
+
+from dataclasses import dataclass, replace
+
+from ramet.core.errors import InputError
+from ramet.core.message import Message
+from ramet.core.sampling import Sampling
+from ramet.core.tree import Tree, Turn
+from ramet.engines.engine import Engine
+from ramet.rollout.renderer import Renderer
+
+
+class ContextFull(InputError):
+    def __init__(self, length: int, limit: int) -> None:
+        super().__init__(
+            f"the prompt has {length:,} tokens, which leaves no room in a context of {limit:,}"
+        )
+
+
+@dataclass(frozen=True)
+class Policy:
+    engine: Engine
+    renderer: Renderer
+    sampling: Sampling
+    max_context: int
+
+    async def act(self, tree: Tree, parent: int | None, inputs: list[Message], seed: int) -> Turn:
+        """Reply to `inputs`, which follow turn `parent`. The caller adds the turn to the tree."""
+        earlier = [] if parent is None else [tree.turns[i] for i in tree.path(parent)]
+        history: list[Message | Turn] = []
+        for turn in earlier:
+            history += [*turn.inputs, turn]
+        prompt = self.renderer.render([*history, *inputs])
+        room = self.max_context - len(prompt.ids)
+        if room < 1:
+            raise ContextFull(len(prompt.ids), self.max_context)
+
+        params = replace(
+            self.sampling,
+            max_new_tokens=min(self.sampling.max_new_tokens, room),
+            stop=self.renderer.stop,
+            end_ids=self.renderer.end_ids,
+            seed=seed,
+        )
+        completion = await self.engine.sample(prompt.ids, params, self.renderer.stop_check())
+        keep = 0 if parent is None else _shared(tree.sequence(parent), prompt.ids)
+        return Turn(
+            parent=parent,
+            inputs=inputs,
+            message=self.renderer.parse(prompt.prefill_ids, completion.ids, completion.finish),
+            keep=keep,
+            context_ids=prompt.ids[keep:],
+            prefill_ids=prompt.prefill_ids,
+            sampled_ids=completion.ids,
+            logprobs=completion.logprobs,
+            entropies=completion.entropies,
+            candidates=completion.candidates,
+            sampling=params,
+            version=completion.version,
+            finish=completion.finish,
+        )
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))

@@ -1,0 +1,206 @@
+"""Messages to ids, and ids to a message. Nothing else touches the tokenizer or the template.
+
+A sampled reply never goes through the template as text. A placeholder does, and the sampled ids
+are put where it lands. So the template decides what history looks like (it may drop reasoning or
+move the system prompt), and the tokens that it keeps are the ones that were drawn.
+"""
+
+import bisect
+import datetime
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from ramet.core.message import RENDERED, Message
+from ramet.core.tree import Finish, Turn
+from ramet.engines.engine import StopCheck
+from ramet.rollout.template import Template
+
+# Unicode noncharacters, which are reserved for just this: marks that never leave a program.
+_BREAK, _THOUGHT, _ANSWER, _CLOSE = "\ufdd1", "\ufdd2", "\ufdd3", "\ufdd4"
+_MARKS = re.compile("[\ufdd0-\ufdd4]")
+
+_HARMONY = "<|channel|>analysis<|message|>"
+_HARMONY_FINAL = "<|channel|>final<|message|>"
+_THINK_TAGS = (
+    (_HARMONY, f"<|end|><|start|>assistant{_HARMONY_FINAL}"),
+    ("[THINK]", "[/THINK]"),
+)
+"""Other spellings of `<think>` and `</think>`: gpt-oss's and Mistral's."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    prefill_ids: list[int]
+    """The last of `ids`, which already belong to the reply."""
+
+
+@dataclass(frozen=True)
+class _Reply:
+    ids: tuple[int, ...]
+    gap: str | None = None
+    """The text between the reasoning and `answer_ids`; `None` when there is no reasoning."""
+    answer_ids: tuple[int, ...] = ()
+
+
+class Renderer:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        system: str | None = None,
+        prefill: str = "",
+        stop: Sequence[str] = (),
+        end_ids: Sequence[int] = (),
+        template: str | None = None,
+        template_options: dict[str, Any] | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
+        self.tokenizer, self.system, self.stop = tokenizer, system, tuple(stop)
+        self.template = Template(
+            tokenizer, template, date or datetime.date.today(), template_options or {}
+        )
+        self._encode = lru_cache(maxsize=4096)(self._tokenize)
+        self._split = lru_cache(maxsize=4096)(self._split_reply)
+        source, opener = self.template.source, self.template.opener
+        self._tags = next((t for t in _THINK_TAGS if t[0] in source), ("<think>", "</think>"))
+
+        added = {t.content: (id_, t.special) for id_, t in tokenizer.added_tokens_decoder.items()}
+        added = {text: entry for text, entry in added.items() if len(text.strip()) > 1}
+        control = {t for t, (_, special) in added.items() if special or t in self.template.structure}
+        # A prompt may name the reasoning tags; a tool may not even close its own response.
+        self._control = _starts_of(control - {"<think>", "</think>", "[THINK]", "[/THINK]"})
+        self._tool_control = _starts_of(control | {text for text in added if text in source})
+        self._anchor: str = tokenizer.eos_token or ""
+
+        ending = self._encode(self.template.ending, False)
+        control_ids = {added[text][0] for text in control}
+        own = [token for token in ending if token in control_ids][:1]
+        ends = {*end_ids, *own, tokenizer.eos_token_id} - {None}
+        self.end_ids: tuple[int, ...] = tuple(sorted(ends))
+
+        if opener and prefill.startswith("<think>"):
+            prefill = prefill.removeprefix("<think>").lstrip()
+        self._prefill_ids = [*self._encode(opener, False), *self._encode(prefill, False)]
+        self._placeholder = re.compile(
+            f"(?:{re.escape(self.template.padding)})?"
+            rf"(<think>\s*{_THOUGHT}[^{_ANSWER}]*)?{_ANSWER}(\d+){_CLOSE}"
+        )
+
+    def render(self, history: Sequence[Message | Turn]) -> Prompt:
+        """The prompt for the next reply. A `Turn` in `history` stands for its sampled reply."""
+        first = history[0]
+        rendered = first["content"] if isinstance(first, dict) and first["role"] == RENDERED else ""
+        if rendered and len(history) == 1:
+            return self._prompt(rendered, [])
+
+        replies: list[_Reply] = []
+        messages = []
+        for item in history:
+            if isinstance(item, Turn):
+                sampled = item.sampled_ids[:-1] if item.finish == "end" else item.sampled_ids
+                replies.append(self._split((*item.prefill_ids, *sampled)))
+                messages.append(self._stand_in(replies[-1], len(replies) - 1))
+            else:
+                messages.append(self._escaped(item))
+        if rendered:
+            messages[0] = {"role": "user", "content": "-"}
+        elif self.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
+
+        text = self.template.render(messages)
+        if rendered and (found := self._placeholder.search(text)):
+            text = rendered.removesuffix(self.template.opener) + text[found.start() :]
+        return self._prompt(text, replies)
+
+    def parse(self, prefill_ids: list[int], sampled_ids: list[int], finish: Finish) -> Message:
+        """The reply as text. It keeps a stop string, and loses only what comes after it."""
+        text = self.decode(prefill_ids + (sampled_ids[:-1] if finish == "end" else sampled_ids))
+        if finish == "stop":
+            start = len(self.decode(prefill_ids))
+            ends = [at + len(stop) for stop in self.stop if (at := text.find(stop, start)) >= 0]
+            text = text[: min(ends, default=len(text))]
+        text = text.replace(self._tags[0], "<think>").replace(self._tags[1], "</think>")
+        return {"role": "assistant", "content": text.removeprefix(_HARMONY_FINAL)}
+
+    def stop_check(self) -> StopCheck | None:
+        if not self.stop:
+            return None
+        # A token is at least one byte, so a stop string that has just ended lies in this window.
+        window = max(len(stop.encode()) for stop in self.stop) + 1
+
+        def stopped(ids: list[int]) -> bool:
+            tail = self.decode(ids[-window:])
+            return any(stop in tail for stop in self.stop)
+
+        return stopped
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def _prompt(self, text: str, replies: list[_Reply]) -> Prompt:
+        text = text.removesuffix(self.template.opener)
+        ids: list[int] = []
+        position = 0
+        for found in self._placeholder.finditer(text):
+            self._append(ids, text[position : found.start()])
+            reply = replies[int(found[2])]
+            ids += reply.ids if found[1] or reply.gap is None else reply.answer_ids
+            position = found.end()
+        self._append(ids, text[position:])
+        return Prompt(ids + self._prefill_ids, self._prefill_ids)
+
+    def _append(self, ids: list[int], text: str) -> None:
+        for piece in text.split(_BREAK):
+            ids += self._encode(piece, not ids)
+
+    def _tokenize(self, text: str, first: bool) -> list[int]:
+        if first or not self._anchor:
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # SentencePiece adds a space at the start of a text, but this piece is not one.
+        ids = self.tokenizer.encode(self._anchor + text, add_special_tokens=False, verbose=False)
+        return ids[1:]
+
+    def _escaped(self, message: Message) -> Message:
+        """Put a token boundary inside each control token's spelling, so that it stays text."""
+        control = self._tool_control if message["role"] == "tool" else self._control
+
+        def escape(value: Any) -> Any:
+            if isinstance(value, str):
+                text = _MARKS.sub("\ufffd", value.encode(errors="replace").decode())
+                return control.sub(rf"\g<0>{_BREAK}", text)
+            if isinstance(value, dict):
+                return {key: escape(item) for key, item in value.items()}
+            return [escape(item) for item in value] if isinstance(value, list) else value
+
+        return escape(message)
+
+    def _stand_in(self, reply: _Reply, index: int) -> Message:
+        content = f"{_ANSWER}{index}{_CLOSE}"
+        # gpt-oss takes reasoning apart from the content, and drops it from every earlier reply.
+        if reply.gap is not None and self._tags[0] != _HARMONY:
+            content = f"<think>\n{_THOUGHT}\n</think>{reply.gap}{content}"
+        return {"role": "assistant", "content": content}
+
+    def _split_reply(self, ids: tuple[int, ...]) -> _Reply:
+        close = _HARMONY_FINAL if self._tags[0] == _HARMONY else self._tags[1]
+        if not (closes := self.decode(ids).count(close)):
+            return _Reply(ids)
+        cut = bisect.bisect_left(
+            range(len(ids)), closes, key=lambda n: self.decode(ids[:n]).count(close)
+        )
+        while cut < len(ids) and self.decode(ids[cut : cut + 1]).isspace():
+            cut += 1
+        gap = _MARKS.sub("", self.decode(ids[:cut]).rpartition(close)[2])
+        return _Reply(ids, gap, ids[cut:])
+
+
+def _starts_of(tokens: set[str]) -> re.Pattern[str]:
+    """Matches the first character of each occurrence, overlapping ones too."""
+    if not tokens:
+        return re.compile("(?!)")
+    firsts = re.escape("".join({token[0] for token in tokens}))
+    return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, sorted(tokens)))}).", re.DOTALL)

@@ -1,0 +1,68 @@
+"""A chat template, and the habits that it shows when it is given small chats to render."""
+
+import datetime
+import re
+from typing import Any
+
+from ramet.core.errors import InputError
+from ramet.core.message import Message
+
+PLAIN = (
+    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
+    "{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+"""For a base model, which has no template of its own."""
+
+_PROBE = "\ufdd0probe\ufdd0"
+_SYSTEM, _USER = {"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}
+_ASSISTANT = {"role": "assistant", "content": _PROBE}
+
+
+class Template:
+    def __init__(
+        self, tokenizer: Any, source: str | None, date: datetime.date, options: dict[str, Any]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self.source: str = source or (
+            tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN
+        )
+        # A run that crosses midnight must not change its prompts.
+        self._options = {"strftime_now": date.strftime} | options
+        self.takes_system = True
+
+        opening = self.render([_USER])
+        self.takes_system = _PROBE in self._try([_SYSTEM, _USER])
+        self.opener = found[0] if (found := re.search(r"<think>\s*\Z", opening)) else ""
+        """The `<think>` that the template itself writes at the start of a reply."""
+        self.ending = self._try([_USER, _ASSISTANT], reply=False).partition(_PROBE)[2]
+        """What follows the last reply."""
+        history = self._try([_USER, _ASSISTANT, _USER])
+        between = history.partition(_PROBE)[0].removeprefix(opening)
+        self.padding = between if between.isspace() else ""
+        """Space put before an earlier reply, where the model sampled its own (Llama 2)."""
+        self.structure = self._try([_SYSTEM, _USER]) + history + self.ending
+        """All that the template writes around the messages of a plain chat."""
+
+    def render(self, messages: list[Message], *, reply: bool = True) -> str:
+        if not self.takes_system and len(messages) > 1 and messages[0]["role"] == "system":
+            joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
+            messages = [messages[1] | {"content": joined}, *messages[2:]]
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=self.source,
+                add_generation_prompt=reply,
+                tokenize=False,
+                **self._options,
+            )
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise InputError(f"the chat template refuses a chat of [{roles}]: {error}") from error
+
+    def _try(self, messages: list[Message], *, reply: bool = True) -> str:
+        try:
+            return self.render(messages, reply=reply)
+        except InputError:
+            return ""

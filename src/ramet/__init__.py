@@ -1,1 +1,34 @@
-"""ramet"""
+"""Train language-model agents by reinforcement learning on rewards that a program can check.
+
+The names here and in `ramet.rewards` are the public API. The other modules may change.
+"""
+
+from ramet.api import ask, evaluate, train
+from ramet.core.env import Env, Step
+from ramet.core.errors import BrokenTask, InputError
+from ramet.core.message import Message
+from ramet.core.score import Score
+from ramet.core.store import read_trees
+from ramet.core.task import Task
+from ramet.core.tree import Episode, Tree, Turn
+from ramet.data.tasks import read_tasks
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BrokenTask",
+    "Env",
+    "Episode",
+    "InputError",
+    "Message",
+    "Score",
+    "Step",
+    "Task",
+    "Tree",
+    "Turn",
+    "ask",
+    "evaluate",
+    "read_tasks",
+    "read_trees",
+    "train",
+]

@@ -39,7 +39,8 @@ def dump_tree(tree: Tree) -> str:
                 del record["inputs"], record["context_ids"]
             opening = turn
         records.append(record)
-    record = {"format": FORMAT, "task": vars(tree.task), "turns": records}
+    task = {"id": tree.task.id, "messages": tree.task.messages, "data": tree.task.data}
+    record = {"format": FORMAT, "task": task, "turns": records}
     return json.dumps(record, separators=(",", ":"), default=str)
 
 
@@ -50,7 +51,9 @@ def load_tree(record: dict[str, Any]) -> Tree:
         if fields["parent"] is None:
             fields = opening | fields
             opening = {name: fields[name] for name in ("inputs", "context_ids")}
-        sampling = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["sampling"].items()}
+        sampling = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in fields["sampling"].items()
+        }
         score = fields["score"] and Score(**fields["score"])
         tree.add(Turn(**fields | {"sampling": Sampling(**sampling), "score": score}))
     return tree

@@ -1,10 +1,25 @@
 """A task: what the model is shown, and what the checker knows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ramet.core.message import Message, as_messages
+
+
+class _Data(dict[str, Any]):
+    """A sheet's headers are lower-cased, and code may still spell them as the sheet does."""
+
+    def __missing__(self, key: str) -> Any:
+        if isinstance(key, str) and key.lower() in self:
+            return self[key.lower()]
+        raise KeyError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
 
 
 @dataclass(init=False)
@@ -14,13 +29,21 @@ class Task:
     id: str
     messages: list[Message]
     data: dict[str, Any]
+    origin: str = field(compare=False, repr=False)
+    """Where the task came from, for messages about it. It is not stored."""
 
     def __init__(
-        self, id: str, messages: str | Sequence[Message] = (), data: dict[str, Any] | None = None
+        self,
+        id: str,
+        messages: str | Sequence[Message] = (),
+        data: dict[str, Any] | None = None,
+        *,
+        origin: str = "",
     ) -> None:
         self.id = str(id)
         self.messages = as_messages(messages)
-        self.data = dict(data or {})
+        self.data = _Data(data or {})
+        self.origin = origin or f"task {self.id}"
 
     @property
     def prompt(self) -> str:

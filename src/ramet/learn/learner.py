@@ -30,11 +30,6 @@ class Learner:
         self.model, self.optimizer = model, optimizer
         self.micro_batch_tokens, self.clip = micro_batch_tokens, clip
 
-    def step(self, batch: Batch, lr: float) -> dict[str, float | None]:
-        metrics = self.backward(batch)
-        norm = self.optimizer.step(lr)
-        return metrics | {"grad_norm": norm if math.isfinite(norm) else None}
-
     def backward(self, batch: Batch) -> dict[str, float | None]:
         """Add the gradient of the batch's mean token loss. It does not depend on the budget."""
         loss = gap = 0.0
@@ -62,6 +57,11 @@ class Learner:
             "logprob_gap": gap / tokens if tokens else None,
             "tokens_computed": computed,
         }
+
+    def step(self, lr: float) -> float | None:
+        """Apply the gradient, and return its norm: `None` if it was not finite, and was dropped."""
+        norm = self.optimizer.step(lr)
+        return norm if math.isfinite(norm) else None
 
     @torch.no_grad()
     def logprobs(self, samples: list[Sample]) -> list[Tensor]:
@@ -96,7 +96,9 @@ class Learner:
         module.gradient_checkpointing_enable({"use_reentrant": False})
         # transformers checkpoints only layers in training mode. Setting the flag on those layers
         # alone, and not on what they contain, leaves dropout off.
-        layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        layers = [
+            layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)
+        ]
         for layer in layers:
             layer.training = True
         try:

@@ -74,7 +74,9 @@ class TreePlan:
         size = min(_BLOCK_SIZES, key=lambda size: _cost(trie, nodes, size))
         size = min(size, len(nodes))
         # The last block repeats its last row to fill up.
-        rows = np.minimum(np.arange(-(-len(nodes) // size) * size), len(nodes) - 1).reshape(-1, size)
+        rows = np.minimum(np.arange(-(-len(nodes) // size) * size), len(nodes) - 1).reshape(
+            -1, size
+        )
         keys = [_keys_of(trie, block[0], block[-1]) for block in nodes[rows]]
         groups = _group_by_width([len(block) for block in keys], size)
 

@@ -1,5 +1,7 @@
 """Picking a device and a number format for this machine."""
 
+import os
+
 import torch
 
 from ramet.core.errors import InputError
@@ -33,3 +35,12 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
         fast = device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in probes)
     return torch.bfloat16 if fast else torch.float32
+
+
+def make_repeatable(device: str) -> None:
+    """Ask torch for kernels that add in a fixed order. This holds for the rest of the process."""
+    if pick_device(device).type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    # Filling new tensors would touch the whole KV cache, and nothing reads them unwritten.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -70,7 +70,9 @@ class Renderer:
 
         added = {t.content: (id_, t.special) for id_, t in tokenizer.added_tokens_decoder.items()}
         added = {text: entry for text, entry in added.items() if len(text.strip()) > 1}
-        control = {t for t, (_, special) in added.items() if special or t in self.template.structure}
+        control = {
+            t for t, (_, special) in added.items() if special or t in self.template.structure
+        }
         # A prompt may name the reasoning tags; a tool may not even close its own response.
         self._control = _starts_of(control - {"<think>", "</think>", "[THINK]", "[/THINK]"})
         self._tool_control = _starts_of(control | {text for text in added if text in source})

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 Row: TypeAlias = tuple[Any, ...]
 
+MAX_QUERY_CHARS = 20_000
+
 _READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE}
 _PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "foreign_key_list"),
@@ -53,6 +55,8 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def run_query(path: Path, query: str, limits: Limits) -> Result:
+    if len(query) > MAX_QUERY_CHARS:
+        raise QueryError(f"the query is longer than {MAX_QUERY_CHARS:,} characters")
     with _RUNNING, closing(connect(path)) as connection:
         # Read the schema first: a long CREATE statement must not meet the limit on values.
         connection.execute("SELECT 1 FROM sqlite_master LIMIT 1")

@@ -141,7 +141,9 @@ def shop_tasks() -> tuple[list[Task], list[Task]]:
         pairs = []
         for question, query in forms:
             (slot,) = (name for _, name, _, _ in string.Formatter().parse(question) if name)
-            pairs += [(question.format_map({slot: v}), query.format_map({slot: v})) for v in _VALUES[slot]]
+            pairs += [
+                (question.format_map({slot: v}), query.format_map({slot: v})) for v in _VALUES[slot]
+            ]
         rng.shuffle(pairs)
         count = len(range(index, HELD_OUT, len(PATTERNS)))
         repeated = itertools.islice(itertools.cycle(pairs[count:]), TRAINING_PER_PATTERN)

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ramet.core.message import split_reasoning
-
-MAX_QUERY_CHARS = 20_000
+from ramet.sql.database import MAX_QUERY_CHARS
 
 _TOKEN = re.compile(
     r"""--[^\n]*|/\*.*?(?:\*/|\Z)"""

@@ -1,0 +1,134 @@
+"""The `ramet` command. It exits with 0, with 2 for bad input, and with 1 for anything else."""
+
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import ramet
+from ramet.core.errors import InputError, suggest
+from ramet.flags import Parser, pairs
+from ramet.runs.display import console, printable
+from ramet.settings import RECIPES, recipes
+
+_SOURCE = "A recipe's name, a TOML file, or a run's folder. Flags override it."
+
+
+def train(arguments: list[str]) -> None:
+    """Train a model."""
+    parser = Parser("train [RECIPE | run.toml]", "Train a model.")
+    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
+    parser.add_options()
+    args, options = parser.read(arguments)
+    _run(args.json, lambda: ramet.train(args.source, **options))
+
+
+def evaluate(arguments: list[str]) -> None:
+    """Measure a model on tasks."""
+    about = "Measure a model on every row of --data, or else on the held-out tasks."
+    parser = Parser("eval [RECIPE | run.toml | RUN]", about)
+    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
+    parser.add_options()
+    args, options = parser.read(arguments)
+    _run(args.json, lambda: ramet.evaluate(args.source, **options))
+
+
+def ask(arguments: list[str]) -> None:
+    """Put a new question to a trained model."""
+    parser = Parser("ask RUN QUESTION", "Ask a run's model, with the run's prompt and environment.")
+    parser.add_argument("source", metavar="RUN", help=_SOURCE)
+    parser.add_argument("question", metavar="QUESTION")
+    parser.add_argument(
+        "--task-data", nargs="+", default=[], metavar="KEY=VALUE", help="Such as db_id=singer."
+    )
+    parser.add_options()
+    args, options = parser.read(arguments)
+    data = pairs("--task-data", args.task_data)
+    with redirect_stdout(sys.stderr):
+        episode = ramet.ask(args.source, args.question, task_data=data, **options)
+    if args.json:
+        print(
+            json.dumps({name: getattr(episode, name) for name in ("reply", "status", "messages")})
+        )
+    else:
+        after_prompt = episode.messages[len(episode.turns[0].inputs) :]
+        print(printable("\n\n".join(message["content"].strip() for message in after_prompt)))
+
+
+def list_recipes(arguments: list[str]) -> None:
+    """List the built-in recipes, or print one."""
+    parser = Parser("recipes [NAME]", "List the built-in recipes, or print one.")
+    parser.add_argument("name", nargs="?", metavar="NAME")
+    args, known = parser.read(arguments)[0], recipes()
+    if args.name and args.name not in known:
+        raise InputError(f"there is no recipe {args.name!r}.{suggest(args.name, known)}")
+    if args.name:
+        text = (RECIPES / f"{args.name}.toml").read_text("utf-8")
+        print(json.dumps({args.name: text}) if args.json else text.rstrip())
+    else:
+        lines = (f"{name:<10} {about}" for name, about in known.items())
+        print(json.dumps(known) if args.json else "\n".join(lines))
+
+
+COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "train": train,
+    "eval": evaluate,
+    "ask": ask,
+    "recipes": list_recipes,
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"ramet {ramet.__version__}" if command == "--version" else _overview())
+        return 0
+    log, handler = logging.getLogger("ramet"), _Notices()
+    log.addHandler(handler)
+    # A scheduler's polite kill is treated as Ctrl-C is.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if command not in COMMANDS:
+            hint = suggest(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+            raise InputError(f"unknown command {command!r}.{hint}")
+        COMMANDS[command](rest)
+    except InputError as error:
+        _say(f"error: {error}", "red")
+        return 2
+    except KeyboardInterrupt:
+        _say("interrupted", "yellow")
+        return 1
+    finally:
+        log.removeHandler(handler)
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(f"warning: {record.getMessage()}", "yellow")
+
+
+def _say(text: str, style: str) -> None:
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def _run(as_json: bool, command: Callable[[], dict[str, Any]]) -> None:
+    # Whatever a user's reward prints must not spoil the JSON.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        summary = command()
+    if as_json:
+        print(json.dumps(summary))
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9} {run.__doc__}" for name, run in COMMANDS.items())
+    return (
+        "usage: ramet COMMAND [options]\n\n"
+        "Train language-model agents by reinforcement learning on rewards that a program can "
+        f"check.\n\n{commands}\n\n"
+        "`ramet COMMAND --help` lists a command's options. Start with: ramet train sql-shop"
+    )

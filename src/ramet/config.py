@@ -1,0 +1,184 @@
+"""Every option, once. This schema gives the flags, their help, the TOML keys and the validation."""
+
+import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Sql(Section):
+    """The SQL environment and reward."""
+
+    reward_error: float = -1.0
+    """Reward for no query, or one that fails."""
+    reward_wrong: float = 0.0
+    """Reward for the wrong rows."""
+    reward_right: float = 1.0
+    """Reward for the right rows."""
+    partial_credit: NonNegative = 0.0
+    """Most that is added for words shared with the gold query. Never counts as success."""
+    timeout: Positive = 5.0
+    """CPU seconds a query may take."""
+    max_rows: Count = 100_000
+    """Most rows in a result."""
+    max_bytes: Count = 2**24
+    """Most bytes in a result."""
+    rows_shown: Count = 5
+    """Rows of a result that the model sees."""
+    style: Literal["create", "compact"] = "create"
+    """The schema as CREATE TABLE statements, or as table(column, ...)."""
+    tables: Names = ()
+    """Show only these tables."""
+    notes: dict[str, str] = {}
+    """Notes shown with the schema, by table, table.column, or * for the whole database."""
+    sample_values: Annotated[int, Field(ge=0)] = 0
+    """Example values shown for each column."""
+    descriptions: bool = True
+    """Show BIRD's column descriptions where the database has them."""
+    prompt: str | None = None
+    """Your own opening message, with {schema}, {question} and {turns}."""
+
+
+class Evaluation(Section):
+    """How the model is measured, before, during and after training."""
+
+    every: Count | None = None
+    """Also evaluate every this many steps, and keep the best model."""
+    validation: NonNegative = 0
+    """Training tasks set aside for those evaluations (a share or a count), so that the best model
+    is not picked on the held-out tasks."""
+    patience: Count | None = None
+    """Stop after this many of those evaluations with no new best."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    samples: Count = 1
+    """Episodes a task."""
+    by: Names = ()
+    """Also report success for each value of these columns."""
+
+
+class Config(Section):
+    model: str | None = None
+    """A Hugging Face name, or a folder."""
+    data: str | None = None
+    """A file of tasks, a Hugging Face data set (owner/name:config@split), or 'shop'."""
+    env: str | None = None
+    """A built-in name, module:name or file.py:name. Without one, a task is a single turn."""
+    reward: str | None = None
+    """A built-in name, module:name or file.py:name."""
+    out: str | None = None
+    """The run's folder. By default, runs/NAME-DATE-TIME."""
+    seed: int = 0
+    """Decides the order of tasks and every sample."""
+
+    eval_data: str | None = None
+    """Tasks to evaluate on, in place of a held-out part of the data."""
+    held_out: NonNegative = 0.1
+    """Tasks kept out of training for evaluation: a share below 1, or a count."""
+    hold_out_by: str | None = None
+    """Hold out whole groups of tasks that share this column, such as db_id."""
+    limit: Count | None = None
+    """Use at most this many training tasks, and this many evaluation tasks."""
+    columns: dict[str, str] = {}
+    """Your file's names for ramet's columns, as prompt=Frage answer=Antwort."""
+    env_options: dict[str, Any] = {}
+    """Keyword arguments for the environment."""
+    reward_options: dict[str, Any] = {}
+    """Keyword arguments for the reward."""
+    db: str | None = None
+    """One SQLite database for all tasks."""
+    db_root: str | None = None
+    """A folder of databases in Spider's layout, DB_ID/DB_ID.sqlite."""
+    match: Literal["strict", "spider", "bird"] = "strict"
+    """The rule by which SQL results are compared."""
+
+    system: str | None = None
+    """A system message, for tasks that have none of their own."""
+    prefill: str = ""
+    """Text that every reply starts with."""
+    stop: Names = ()
+    """Strings that end a reply. The reply keeps them."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's own template."""
+    template_options: dict[str, Any] = {}
+    """Variables for the chat template, such as enable_thinking=false."""
+    date: datetime.date | None = None
+    """The date that the chat template sees. By default, the day the run starts."""
+    max_turns: Count | None = None
+    """Replies an episode. By default 3 for SQL, and 20 for other environments."""
+    max_new_tokens: Count = 256
+    """Tokens a reply."""
+    max_context: Count | None = None
+    """Tokens an episode. By default, the model's limit."""
+    max_observation_chars: Count = 4000
+    """A longer observation is cut, with a marker."""
+    step_timeout: Positive | None = None
+    """Seconds that one call of the environment or reward may take before its episode fails."""
+    temperature: NonNegative = 1.0
+    """Of training samples."""
+    top_k: Count | None = None
+    """Draw only from this many likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draw only from the likeliest tokens that make up this much probability."""
+
+    steps: Count | None = None
+    """Training ends at the first of steps, epochs and minutes. With none, after one epoch."""
+    epochs: Count | None = None
+    """Passes over the training tasks."""
+    minutes: Positive | None = None
+    """Minutes of training, not counting loading and evaluation."""
+    tasks_per_step: Count = 8
+    """Tasks in one step."""
+    group_size: Count = 8
+    """Episodes of each task, which are compared with each other."""
+    algorithm: Literal["grpo"] = "grpo"
+    """The training algorithm."""
+    search: Literal["independent"] = "independent"
+    """How a task's tree is grown."""
+    advantage: Literal["standardized", "centered", "leave-one-out"] = "standardized"
+    """A reward less its group's mean, over the deviation or not; or less the others' mean."""
+    mask_truncated: bool = False
+    """Give no loss to episodes that hit a token, turn or context limit."""
+    lr: NonNegative = 1e-5
+    """AdamW's learning rate."""
+    lr_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Over this last share of training, the learning rate falls linearly to zero."""
+    betas: tuple[Decay, Decay] = (0.9, 0.99)
+    """AdamW's decay rates."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Positive = 1.0
+    """Longer gradients are scaled down to this."""
+    clip: Positive = 0.2
+    """How far the importance ratio may be from 1."""
+
+    engine: Literal["local"] = "local"
+    """What samples."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """auto is bfloat16 where the hardware has it."""
+    micro_batch_tokens: Count = 1024
+    """Trie tokens in one pass. It sets the memory used, and does not change the gradient."""
+    kv_cache_mb: Count = 2048
+    """Most memory for the sampler's keys and values."""
+    deterministic: bool = False
+    """Repeat a run bit for bit on the same machine. Batches then wait for slow environments."""
+
+    sql: Sql = Sql()
+    evaluation: Evaluation = Evaluation()

@@ -1,0 +1,72 @@
+"""Holding tasks out, and the order in which the rest are trained on."""
+
+import json
+import logging
+import random
+from collections.abc import Iterator
+
+from ramet.core.errors import InputError, suggest
+from ramet.core.sampling import derive_seed
+from ramet.core.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def identity(task: Task) -> str:
+    """Equal for tasks that ask the same thing, whatever their ids, case or spacing."""
+    if not task.messages:
+        return json.dumps([task.data or task.id], sort_keys=True, default=str)
+    text = " ".join(word for message in task.messages for word in message["content"].split())
+    return f"{task.data.get('db_id', '')} {text.casefold()}"
+
+
+def hold_out(
+    tasks: list[Task], size: float, by: str | None = None
+) -> tuple[list[Task], list[Task]]:
+    """(kept, held out). `size` is a share below 1, or else a count.
+
+    Tasks with the same value of column `by`, or the same prompt, stay together. The split does not
+    depend on the run's seed, so runs can be compared.
+    """
+    wanted = int(size * len(tasks)) if size < 1 else int(size)
+    if wanted == 0:
+        return tasks, []
+    if wanted >= len(tasks):
+        raise InputError(f"holding out {wanted} of {len(tasks)} tasks leaves none to train on")
+    keys = [identity(task) for task in tasks]
+    if by and len(values := {str(task.data.get(by)) for task in tasks}) > 1:
+        keys = [str(task.data.get(by)) for task in tasks]
+    elif by and values == {"None"} and by != "db_id":
+        raise InputError(f"--hold-out-by {by}: no task has it.{suggest(by, tasks[0].data)}")
+    elif by:
+        log.warning("All tasks share one %s, so single questions are held out instead.", by)
+
+    groups: dict[str, list[Task]] = {}
+    for key, task in zip(keys, tasks, strict=True):
+        groups.setdefault(key, []).append(task)
+    if len(groups) == 1:
+        # One prompt for all: the tasks differ in their data or their seed, as in a game.
+        groups = {str(index): [task] for index, task in enumerate(tasks)}
+    held: list[Task] = []
+    for key in sorted(groups, key=lambda key: (derive_seed("split", key), key))[:-1]:
+        if len(held) < wanted:
+            held += groups[key]
+    chosen = set(map(id, held))
+    # Shuffled, so that a limit takes a fair sample of the groups.
+    random.Random(0).shuffle(held)
+    return [task for task in tasks if id(task) not in chosen], held
+
+
+def batches(tasks: list[Task], size: int, seed: int, epochs: int | None) -> Iterator[list[Task]]:
+    """Every task once an epoch, in a new order each time. Only the very last batch may be short."""
+    batch: list[Task] = []
+    epoch = 0
+    while epochs is None or epoch < epochs:
+        for task in random.Random(derive_seed(seed, "epoch", epoch)).sample(tasks, len(tasks)):
+            batch.append(task)
+            if len(batch) == size:
+                yield batch
+                batch = []
+        epoch += 1
+    if batch:
+        yield batch

@@ -1,0 +1,92 @@
+"""Text-to-SQL over several turns: each query is run and its rows shown, until one is final."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ramet.core.env import Env, Step
+from ramet.core.message import RENDERED, Message
+from ramet.core.task import Task
+from ramet.sql.catalog import Catalog, gold_query
+from ramet.sql.database import Limits, QueryError, Result, run_query
+from ramet.sql.text import find_query, is_final, tokens
+
+ONE_TURN = "{schema}\n\nWrite one SQLite query that answers the question.\nQuestion: {question}"
+MANY_TURNS = (
+    "{schema}\n\nAnswer the question with one SQLite query. You have {turns} turns, and will see "
+    "what each query returns. To finish, repeat your query or start it with 'Final SQL query:'.\n"
+    "Question: {question}"
+)
+
+_CELL_CHARS = 80
+
+
+class SqlEnv(Env):
+    """The last reply is the answer. Scoring it is the SQL reward's job, so logs can be re-scored.
+
+    The schema comes before the question, so that all tasks on a database share its tokens.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        schema: Callable[[Path], str],
+        *,
+        max_turns: int,
+        limits: Limits,
+        prompt: str | None = None,
+        rows_shown: int = 5,
+    ) -> None:
+        self.catalog, self.schema, self.limits = catalog, schema, limits
+        self.turns_left, self.rows_shown = max_turns, rows_shown
+        self.prompt = prompt or (ONE_TURN if max_turns == 1 else MANY_TURNS)
+        self.previous: list[str] | None = None
+
+    def reset(self, task: Task, seed: int) -> list[Message]:
+        self.path = self.catalog.path(task)
+        self.graded = gold_query(task) is not None
+        if task.messages[-1]["role"] == RENDERED:
+            return task.messages
+        hint = f"\nHint: {task.data['evidence']}" if task.data.get("evidence") else ""
+        fields = {
+            "schema": self.schema(self.path),
+            "question": task.prompt + hint,
+            "turns": str(self.turns_left),
+        }
+        text = re.sub(r"\{(schema|question|turns)\}", lambda found: fields[found[1]], self.prompt)
+        return [*task.messages[:-1], {"role": "user", "content": text}]
+
+    def step(self, message: Message) -> Step:
+        self.turns_left -= 1
+        query = find_query(message["content"])
+        words = [found[0] for found in tokens(query)] if query else None
+        repeated, self.previous = words is not None and words == self.previous, words
+        if repeated or self.turns_left == 0 or (query and is_final(message["content"])):
+            # Nobody reads the rows of a graded answer, but whoever asks a new question does.
+            return Step(None if self.graded else self._observe(query), done=True)
+        last = "\nThe next query is your answer." if self.turns_left == 1 else ""
+        return Step(self._observe(query) + last)
+
+    def _observe(self, query: str | None) -> str:
+        if query is None:
+            return "Error: the reply has no SQL query."
+        try:
+            return _table(run_query(self.path, query, self.limits), self.rows_shown)
+        except QueryError as error:
+            return f"Error: {error}"
+
+
+def _table(result: Result, shown: int) -> str:
+    total = len(result.rows)
+    heading = f"{total} row{'' if total == 1 else 's'}" + (
+        f", first {shown}" if total > shown else ""
+    )
+    lines = [" | ".join(map(_cell, row)) for row in [result.columns, *result.rows[:shown]]]
+    return "\n".join([f"Result ({heading}):", *lines])
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    text = "NULL" if value is None else str(value)
+    return text[:_CELL_CHARS].replace("\n", " ") + ("..." if len(text) > _CELL_CHARS else "")

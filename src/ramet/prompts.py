@@ -1,0 +1,85 @@
+"""The renderer for a config, and a look at the opening prompts. Neither needs the weights."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ramet import plugins
+from ramet.config import Config
+from ramet.core.errors import BrokenTask, InputError, describe
+from ramet.core.message import Message
+from ramet.core.task import Task
+from ramet.data.text import open_text
+from ramet.model.load import configured_end_ids, context_limit, load_tokenizer
+from ramet.rollout.episode import Rules, opening
+from ramet.rollout.policy import ContextFull
+from ramet.rollout.renderer import Renderer
+from ramet.rollout.threads import Loop, UserCode
+
+_LONGEST_TOKEN = 256
+
+
+def make_renderer(config: Config) -> tuple[Renderer, int]:
+    """The renderer, and the longest context allowed."""
+    if not config.model:
+        raise InputError("give a model with --model: a Hugging Face name, or a folder")
+    template = None
+    if config.chat_template:
+        if not Path(config.chat_template).is_file():
+            raise InputError(f"--chat-template {config.chat_template}: there is no such file")
+        with open_text(Path(config.chat_template)) as file:
+            template = file.read()
+    renderer = Renderer(
+        load_tokenizer(config.model),
+        system=config.system,
+        prefill=config.prefill,
+        stop=config.stop,
+        end_ids=configured_end_ids(config.model),
+        template=template,
+        template_options=config.template_options,
+        date=config.date,
+    )
+    limit = context_limit(config.model)
+    if limit and config.max_context and config.max_context > limit:
+        raise InputError(f"--max-context {config.max_context} is past the model's {limit:,} tokens")
+    return renderer, config.max_context or limit or 2**15
+
+
+async def reset_once(rules: Rules, task: Task, seed: int = 0) -> list[Message]:
+    call, env = UserCode(rules.step_timeout), None
+    try:
+        env = await call(rules.make_env)
+        return opening(task, await call(env.reset, task, seed))
+    finally:
+        if close := getattr(env, "close", None):
+            with suppress(Exception):
+                await call(close)
+        call.close()
+
+
+def openings(
+    config: Config, rules: Rules, tasks: list[Task], loop: Loop
+) -> Iterator[tuple[Task, list[Message]]]:
+    """A user's environment may be slow or costly to start, so it is not started just to look."""
+    for task in tasks:
+        if config.env not in plugins.ENVS:
+            if task.messages and config.env is None:
+                yield task, task.messages
+            continue
+        try:
+            yield task, loop.run(reset_once(rules, task))
+        except BrokenTask:
+            continue
+        except Exception as error:
+            raise InputError(f"{task.origin}: {describe(error)}") from error
+
+
+def prompt_length(renderer: Renderer, messages: list[Message], limit: int) -> int:
+    """Raises `InputError` if the template refuses the messages, or they leave no room to reply."""
+    characters = sum(len(message["content"]) for message in messages)
+    if characters > limit * _LONGEST_TOKEN:
+        raise InputError(f"the prompt has {characters:,} characters, for a context of {limit:,}")
+    length = len(renderer.render(messages).ids)
+    if length >= limit:
+        raise ContextFull(length, limit)
+    return length

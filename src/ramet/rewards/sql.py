@@ -1,0 +1,119 @@
+"""The execution reward: run the reply's query and the gold query, and compare their rows."""
+
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future
+from pathlib import Path
+from typing import get_args
+
+from ramet.core.errors import BrokenTask, InputError
+from ramet.core.score import Score
+from ramet.core.task import Task
+from ramet.core.tree import Episode
+from ramet.sql.catalog import Catalog, gold_query
+from ramet.sql.compare import Match, as_spider_runs, difference
+from ramet.sql.database import Limits, QueryError, Result, run_query
+from ramet.sql.text import find_query, similarity
+
+_CACHED_CELLS = 2_000_000
+
+
+class SqlReward:
+    """Pays `error` for no query or one that fails, `wrong` for other rows, `right` for the gold's.
+
+    `partial_credit` is added in proportion to the words shared with the gold query, and in full to
+    a right one, so that a wrong query can never earn more. It never counts as success.
+    """
+
+    def __init__(
+        self,
+        db: str | Path | None = None,
+        db_root: str | Path | None = None,
+        *,
+        match: Match = "strict",
+        error: float = -1.0,
+        wrong: float = 0.0,
+        right: float = 1.0,
+        partial_credit: float = 0.0,
+        timeout: float = Limits.seconds,
+        max_rows: int = Limits.rows,
+        max_bytes: int = Limits.bytes,
+    ) -> None:
+        if match not in get_args(Match):
+            raise InputError(f"match is {match!r}; use one of {', '.join(get_args(Match))}")
+        self.catalog, self.match = Catalog(db, db_root), match
+        self.error, self.wrong, self.right = error, wrong, right
+        self.partial_credit = partial_credit
+        self.limits = Limits(timeout, max_rows, max_bytes)
+        self._golds: OrderedDict[tuple[Path, str], Future[Result]] = OrderedDict()
+        self._cells = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, task: Task, episode: Episode) -> Score:
+        path, gold = self.catalog.path(task), self.gold(task)
+        expected = self._gold_result(path, gold)
+        query = find_query(episode.reply)
+        if query is None:
+            return self._score(self.error, False, 0.0, "no query in the reply")
+        shared = similarity(query, gold) if self.partial_credit else 0.0
+        try:
+            result = self._run(path, query)
+        except QueryError as error:
+            return self._score(self.error, False, shared, f"error: {error}")
+        if reason := difference(self.match, result, expected, gold):
+            return self._score(self.wrong, False, shared, reason)
+        return self._score(self.right, True, 1.0, "the rows match")
+
+    def gold(self, task: Task) -> str:
+        if (gold := gold_query(task)) is None:
+            raise BrokenTask(
+                "no gold query in a 'query', 'sql' or 'answer' column; "
+                "name yours with --columns query=NAME"
+            )
+        return gold
+
+    def check(self, task: Task) -> None:
+        """Raise `BrokenTask` if the database is missing or the gold query does not compile."""
+        path, gold = self.catalog.path(task), self.gold(task)
+        try:
+            self._run(path, f"EXPLAIN {gold}")
+        except QueryError as error:
+            raise BrokenTask(f"the gold query is broken: {error}") from error
+
+    def _run(self, path: Path, query: str) -> Result:
+        return run_query(
+            path, as_spider_runs(query) if self.match == "spider" else query, self.limits
+        )
+
+    def _gold_result(self, path: Path, gold: str) -> Result:
+        """A group asks at the same moment, so the first runs the query and the rest wait for it."""
+        mine: Future[Result] = Future()
+        with self._lock:
+            future = self._golds.setdefault((path, gold), mine)
+            self._golds.move_to_end((path, gold))
+        if future is mine:
+            try:
+                mine.set_result(self._run(path, gold))
+            except Exception as error:
+                mine.set_exception(error)
+            with self._lock:
+                self._cells += _size(mine)
+                while self._cells > _CACHED_CELLS and next(iter(self._golds.values())).done():
+                    self._cells -= _size(self._golds.popitem(last=False)[1])
+        if failure := future.exception():
+            raise BrokenTask(f"the gold query is broken: {failure}")
+        return future.result()
+
+    def _score(self, value: float, success: bool, shared: float, reason: str) -> Score:
+        parts = {"execution": value}
+        if self.partial_credit:
+            parts["partial_credit"] = self.partial_credit * shared
+        return Score(sum(parts.values()), success, parts, reason)
+
+
+def _size(future: Future[Result]) -> int:
+    """Roughly, in cells: an entry has a cost of its own, and long text counts for more."""
+    rows = [] if future.exception() else future.result().rows
+    return 100 + sum(
+        1 + (len(v) // 50 if isinstance(v, str | bytes) else 0) for r in rows for v in r
+    )

@@ -1,0 +1,125 @@
+"""What a run shows on stderr: a line a step, and a live bar where there is a terminal."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from ramet.core.tree import Tree
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Model and user text with its terminal escapes spelt out, so that it stays text."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for index, name in enumerate(header):
+        grid.add_column(name, justify="right" if index else "left")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(quiet=True) if quiet else console
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        self._console.print(printable(text), style=style, soft_wrap=True)
+
+    @contextmanager
+    def bar(self, label: str) -> Iterator[Callable[[float, str], None]]:
+        """Yields a function of the share that is done and a note. Bars may nest."""
+        outermost = not self._bars.tasks
+        bar = self._bars.add_task(label, total=1.0, note="")
+        if outermost:
+            self._bars.start()
+        try:
+            yield lambda done, note: self._bars.update(bar, completed=done, note=note)
+        finally:
+            self._bars.remove_task(bar)
+            if outermost and not self._bars.disable:
+                self._bars.stop()
+
+    def step(self, row: Mapping[str, Any], left: float) -> str:
+        """Print a training row, and return a shorter note for the bar."""
+        reward = "-" if row["reward"] is None else f"{row['reward']:.3f}"
+        failed = f"  {row['failed']} failed" if row["failed"] else ""
+        speed = f"{row['tokens_sampled'] / row['seconds']:,.0f} tokens/s"
+        self.say(
+            f"step {row['step']:>3}  reward {reward:>6}  success {percent(row['success']):>6}  "
+            f"{row['seconds']:4.1f} s  {speed:>12}  {clock(left)} left{failed}"
+        )
+        return f"reward {reward}  {speed}  {clock(left)} left"
+
+    def evaluation(self, label: str, summary: Mapping[str, Any]) -> None:
+        low, high = summary["success_interval"]
+        counts = [f"{summary[name]} {name}" for name in ("failed", "truncated") if summary[name]]
+        self.say(
+            f"{label}: success {percent(summary['success'])} "
+            f"(95% interval {percent(low)} to {percent(high)}), reward {summary['reward']:.3f}, "
+            + ", ".join([f"{summary['episodes']} episodes", *counts]),
+            "bold",
+        )
+
+    def breakdown(self, summaries: Mapping[str, Mapping[str, Any]]) -> None:
+        """Success by group and the reward's parts, with a column for each of `summaries`."""
+        columns = list(summaries.values())
+        for name, groups in columns[-1].get("by", {}).items():
+            rows = [
+                [value, str(group["episodes"])]
+                + [percent(c["by"][name][value]["success"]) for c in columns]
+                for value, group in groups.items()
+            ]
+            if rows:
+                self._console.print("", table([name, "episodes", *summaries], rows))
+        if len(parts := columns[-1]["parts"]) > 1:
+            rows = [[part] + [f"{c['parts'].get(part, 0):.3f}" for c in columns] for part in parts]
+            self._console.print("", table(["reward part", *summaries], rows))
+
+    def answers(self, stages: Mapping[str, Sequence[Tree]], count: int = 5) -> None:
+        """The replies to the first few tasks, whatever their outcome."""
+        for trees in list(zip(*stages.values(), strict=True))[:count]:
+            self.say(f"\n{_one_line(trees[0].task.prompt) or trees[0].task.origin}", "bold")
+            for stage, tree in zip(stages, trees, strict=True):
+                episode = tree.episodes()[0]
+                verdict = "failed" if episode.error else "right" if episode.success else "wrong"
+                style = "green" if episode.success else None
+                self.say(f"  {stage:<6} {verdict:<6} {_one_line(episode.reply)}", style)
+
+
+def _one_line(text: str, limit: int = 160) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

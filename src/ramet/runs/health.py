@@ -1,0 +1,69 @@
+"""Noticing when a run is not working: episodes that fail, and rewards that teach nothing."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+
+from ramet.core.errors import InputError
+from ramet.core.tree import Tree
+
+log = logging.getLogger(__name__)
+
+_QUIET_STEPS = 5
+
+
+class Failures:
+    """Shows the first fault of each kind, and stops the run when most recent episodes fail."""
+
+    def __init__(self, window: int) -> None:
+        self._recent: deque[str] = deque(maxlen=window)
+        self._shown: set[str] = set()
+
+    def note(self, trees: Sequence[Tree]) -> None:
+        for tree in trees:
+            self._recent += [e.error and f"{tree.task.origin}: {e.error}" for e in tree.episodes()]
+
+    def hopeless(self) -> bool:
+        return len(self._recent) >= 64 and all(self._recent)
+
+    def judge(self) -> None:
+        causes = [cause for cause in self._recent if cause]
+        if len(causes) > len(self._recent) / 2:
+            raise InputError(f"{causes[0]} ({len(causes)} of {len(self._recent)} episodes failed)")
+        for cause in causes:
+            kind = cause.partition(" failed: ")[2].partition(":")[0]
+            if kind not in self._shown and len(self._shown) < 5:
+                self._shown.add(kind)
+                log.warning("%s. Such episodes count as failed, not as wrong.", cause)
+
+
+class Signal:
+    """GRPO learns only from differences within a group. Warns once when there are none."""
+
+    def __init__(self) -> None:
+        self._steps = self._quiet = 0
+        self._warned = False
+
+    def note(self, trees: Sequence[Tree], groups_with_signal: int) -> None:
+        self._steps += 1
+        self._quiet = 0 if groups_with_signal else self._quiet + 1
+        if not self._warned and self._quiet >= min(self._steps, _QUIET_STEPS):
+            self._warned = True
+            log.warning(
+                "The rewards give no signal: within each group, all are equal. %s", _advice(trees)
+            )
+
+
+def _advice(trees: Sequence[Tree]) -> str:
+    groups = [[episode for episode in tree.episodes() if episode.score] for tree in trees]
+    episodes = [episode for group in groups for episode in group]
+    if all(episode.success for episode in episodes):
+        return "Every episode succeeds, so use harder tasks, or stop here."
+    if sum(episode.turns[-1].finish == "length" for episode in episodes) > len(episodes) / 2:
+        return "Most replies are cut off: raise --max-new-tokens, or check what the reward pays."
+    if all(len({episode.reply for episode in group}) <= 1 for group in groups):
+        return "Each group's replies are identical: raise --temperature, or lower --lr."
+    return (
+        "Read a few episodes in trees/, then try partial credit, easier tasks, a --prefill that "
+        "starts the right format, a larger --group-size or a stronger model."
+    )

@@ -1,0 +1,57 @@
+"""Numbers that describe a set of trees. A failed episode is counted, and enters no average."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from ramet.core.tree import Tree
+
+
+def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
+    groups = [tree.episodes() for tree in trees]
+    judged = [kept for group in groups if (kept := [e for e in group if e.score])]
+    episodes = [episode for group in judged for episode in group]
+    scores = [episode.score for episode in episodes if episode.score]
+    turns = [turn for tree in trees for turn in tree.turns]
+    success = _mean(episode.success for episode in episodes)
+    summary = {
+        "episodes": sum(map(len, groups)),
+        "failed": sum(map(len, groups)) - len(episodes),
+        "truncated": sum(episode.status == "truncated" for episode in episodes),
+        "reward": _mean(score.value for score in scores),
+        "success": success,
+        # Samples of one task are not independent, so the interval counts tasks.
+        "success_interval": None if success is None else wilson(success, len(judged)),
+        "solved": _mean(any(episode.success for episode in group) for group in judged),
+        "parts": {
+            name: fmean(score.parts.get(name, 0.0) for score in scores)
+            for name in sorted({name for score in scores for name in score.parts})
+        },
+        "turns": _mean(len(episode.turns) for episode in episodes),
+        "tokens_sampled": sum(len(turn.sampled_ids) for turn in turns),
+        "entropy": _mean(entropy for turn in turns for entropy in turn.entropies),
+    }
+    return summary | ({"by": {column: _by(trees, column) for column in by}} if by else {})
+
+
+def wilson(share: float, count: int) -> tuple[float, float]:
+    """The 95% Wilson score interval, which stays sensible at 0, at 1 and for few trials."""
+    z2 = 1.959964**2 / count
+    centre = (share + z2 / 2) / (1 + z2)
+    half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4) / (1 + z2)
+    return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def _by(trees: Sequence[Tree], column: str) -> dict[str, dict[str, Any]]:
+    outcomes: dict[str, list[bool]] = {}
+    for tree in trees:
+        if column in tree.task.data:
+            judged = [episode.success for episode in tree.episodes() if episode.score]
+            outcomes.setdefault(str(tree.task.data[column]), []).extend(judged)
+    return {v: {"episodes": len(o), "success": _mean(o)} for v, o in sorted(outcomes.items())}
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None

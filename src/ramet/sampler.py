@@ -1,0 +1,115 @@
+"""A job's model, engine and policy, ready to grow trees."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from typing import Self
+
+from ramet.core.errors import InputError
+from ramet.core.sampling import Sampling, derive_seed
+from ramet.core.task import Task
+from ramet.core.tree import Tree
+from ramet.engines.local import LocalEngine
+from ramet.job import Job
+from ramet.model.hardware import make_repeatable
+from ramet.model.load import load_model
+from ramet.prompts import make_renderer, openings, prompt_length
+from ramet.rollout.episode import Rules, independent
+from ramet.rollout.policy import Policy
+from ramet.rollout.threads import Loop
+
+_EPISODES_AT_ONCE = 512
+
+
+class Sampler:
+    """Every prompt of `tasks` is checked against the context before the weights are read."""
+
+    def __init__(self, job: Job, rules: Rules, tasks: list[Task]) -> None:
+        self.config, self.rules = job.config, rules
+        self.renderer, self.max_context = make_renderer(job.config)
+        self._loop = Loop()
+        try:
+            self._load(self._longest_prompt(tasks))
+        except BaseException:
+            self._loop.close()
+            raise
+
+    def __str__(self) -> str:
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        return f"{self.config.model} on {self.model.device} in {dtype}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._loop.close()
+
+    def for_training(self, tasks: list[Task], step: int) -> list[Tree]:
+        c = self.config
+        sampling = Sampling(c.max_new_tokens, c.temperature, c.top_k, c.top_p)
+        return self._loop.run(self._grow(tasks, sampling, c.group_size, step, lambda tree: None))
+
+    def for_evaluation(self, tasks: list[Task], each: Callable[[Tree], None]) -> list[Tree]:
+        """With the same seeds every time. `each` gets the trees in order, as they finish."""
+        c = self.config
+        sampling = Sampling(c.max_new_tokens, c.evaluation.temperature, c.top_k, c.top_p)
+        return self._loop.run(self._grow(tasks, sampling, c.evaluation.samples, "eval", each))
+
+    def update(self, version: int) -> None:
+        """The learner has changed the weights in place."""
+        self._loop.run(self.engine.update(None, version))
+
+    async def _grow(
+        self,
+        tasks: list[Task],
+        sampling: Sampling,
+        samples: int,
+        step: int | str,
+        each: Callable[[Tree], None],
+    ) -> list[Tree]:
+        policy = Policy(self.engine, self.renderer, sampling, self.max_context)
+        room = asyncio.Semaphore(max(1, _EPISODES_AT_ONCE // samples))
+        repeats: Counter[str] = Counter()
+
+        async def grow(task: Task) -> Tree:
+            # A task that comes twice in one step must not be sampled the same way twice.
+            repeats[task.id] += 1
+            seed = derive_seed(self.config.seed, step, task.id, repeats[task.id])
+            async with room:
+                return await independent(task, self.rules, policy, samples=samples, seed=seed)
+
+        trees = []
+        for pending in [asyncio.create_task(grow(task)) for task in tasks]:
+            trees.append(await pending)
+            each(trees[-1])
+        return trees
+
+    def _longest_prompt(self, tasks: list[Task]) -> int:
+        longest = 0
+        for task, messages in openings(self.config, self.rules, tasks, self._loop):
+            try:
+                longest = max(longest, prompt_length(self.renderer, messages, self.max_context))
+            except InputError as error:
+                raise InputError(f"{task.origin}: {error}") from error
+        return longest
+
+    def _load(self, longest_prompt: int) -> None:
+        config = self.config
+        assert config.model
+        if config.deterministic:
+            make_repeatable(config.device)
+        self.model = load_model(config.model, config.device, config.dtype, self.max_context)
+        self.engine = LocalEngine(
+            self.model,
+            cache_bytes=config.kv_cache_mb * 2**20,
+            batch_tokens=config.micro_batch_tokens,
+            deterministic=config.deterministic,
+            executor=self._loop.caller,
+        )
+        capacity = self.engine.runner.capacity
+        if capacity < min(longest_prompt + config.max_new_tokens, self.max_context):
+            raise InputError(
+                f"--kv-cache-mb {config.kv_cache_mb} holds {capacity:,} tokens of this model: too "
+                f"few for a prompt of {longest_prompt:,} and a reply of {config.max_new_tokens:,}"
+            )
+        self.max_context = min(self.max_context, capacity)

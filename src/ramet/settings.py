@@ -1,0 +1,137 @@
+"""From a recipe, a TOML file or a run, and overrides, to a `Config`; and back to TOML."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from ramet.config import Config
+from ramet.core.errors import InputError, suggest
+from ramet.core.store import FORMAT, check_format
+from ramet.data.text import open_text
+
+RECIPES = Path(__file__).with_name("recipes")
+
+_PATHS = ("model", "data", "eval_data", "db", "db_root", "chat_template")
+_CODE = ("env", "reward")
+
+
+def recipes() -> dict[str, str]:
+    """Each built-in recipe's name and what it does."""
+    files = sorted(RECIPES.glob("*.toml"), key=lambda file: file.stem)
+    return {f.stem: f.read_text("utf-8").partition("\n")[0].removeprefix("# ") for f in files}
+
+
+def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] = {}) -> Config:
+    """A run's folder gives that run's settings, with its trained model."""
+    values = _read(str(source), Path(), ()) if source else {}
+    plain = {k: str(v) if isinstance(v, Path) else v for k, v in overrides.items()}
+    return _validated(_merged(values, plain), "")
+
+
+def dump_config(config: Config) -> str:
+    """With absolute paths, so that the file means the same from any folder."""
+    values = _anchored(config.model_dump(exclude_none=True, exclude={"out"}), Path())
+    return tomli_w.dumps({"format": FORMAT} | _storable(values), multiline_strings=False)
+
+
+def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+    path = RECIPES / f"{source}.toml" if source in recipes() else base / Path(source).expanduser()
+    if (path / "config.toml").is_file():
+        trained = {"model": str(path / "model")} if (path / "model").is_dir() else {}
+        if not trained and (path / "metrics.jsonl").exists():
+            raise InputError(f"{path} has no model/ yet; {path / 'config.toml'} has its settings")
+        return _read("config.toml", path, chain) | trained
+    if not path.is_file():
+        raise InputError(
+            f"{f'{chain[-1]}: ' if chain else ''}{source!r} is not a recipe, a TOML file or a run."
+            f"{suggest(source, recipes()) or ' `ramet recipes` lists the recipes.'}"
+        )
+    if path.resolve() in chain:
+        raise InputError(f"{path} extends itself")
+    try:
+        with open_text(path) as file:
+            values = tomllib.loads(file.read())
+    except (tomllib.TOMLDecodeError, OSError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+
+    check_format(values.pop("format", FORMAT), path)
+    parent = values.pop("extends", None)
+    values = _underscored(values, Config)
+    _validated(values, f"{path}: ")
+    inherited = _read(str(parent), path.parent, (*chain, path.resolve())) if parent else {}
+    return _merged(inherited, _anchored(values, path.parent))
+
+
+def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    # Options written for one environment or reward mean nothing to another.
+    for name in _CODE:
+        if name in top and top[name] != base.get(name):
+            merged.pop(f"{name}_options", None)
+    # Steps and epochs both say how long to train, so the nearer setting replaces the other.
+    if {"steps", "epochs"} & top.keys():
+        merged["steps"] = merged["epochs"] = None
+    for key, value in top.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merged(merged[key], value) if both else value
+    return merged
+
+
+def _underscored(values: dict[str, Any], schema: type[BaseModel]) -> dict[str, Any]:
+    """A key may be spelt as its flag is."""
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    for key, value in values.items():
+        if isinstance(value, dict) and (section := _section(schema, key)):
+            values[key] = _underscored(value, section)
+    return values
+
+
+def _section(schema: type[BaseModel], key: object) -> type[BaseModel] | None:
+    default = schema.model_fields[str(key)].default if key in schema.model_fields else None
+    return type(default) if isinstance(default, BaseModel) else None
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make absolute each path that exists under `folder`. Anything else is a name, and stays."""
+    anchored = dict(values)
+    for key in (*_PATHS, *_CODE):
+        if isinstance(value := values.get(key), str) and value != "shop":
+            file, colon, name = value.rpartition(":") if key in _CODE else (value, "", "")
+            if file and (path := folder / Path(file).expanduser()).exists():
+                anchored[key] = f"{path.resolve()}{colon}{name}"
+    return anchored
+
+
+def _storable(value: Any) -> Any:
+    """TOML has no null, and no way to hold a Python object that was passed as an option."""
+    if isinstance(value, Mapping):
+        return {str(key): _storable(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    return value if isinstance(value, str | int | float) else str(value)
+
+
+def _validated(values: Mapping[str, Any], where: str) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise InputError(where + explain(error, flags=not where)) from error
+
+
+def explain(error: ValidationError, *, flags: bool) -> str:
+    """The first problem in one sentence, with the option spelt as the user spells it."""
+    first = error.errors()[0]
+    name = ".".join(part for part in first["loc"] if isinstance(part, str))
+    if first["type"] == "extra_forbidden":
+        sections = {key: s for key in Config.model_fields if (s := _section(Config, key))}
+        nested = [f"{key}.{field}" for key, s in sections.items() for field in s.model_fields]
+        leaf = name.rpartition(".")[2]
+        if leaf != name and leaf in Config.model_fields:
+            return f"unknown option {name!r}. Put {leaf!r} above the first [section]."
+        return f"unknown option {name!r}.{suggest(name, [*Config.model_fields, *nested])}"
+    name = f"--{name.replace('_', '-')}" if flags else name
+    return f"{name} is {first['input']!r:.60}, but {first['msg'].replace('Input', 'it', 1)}"

@@ -1,0 +1,102 @@
+"""The training loop: sample trees, give credit, take one step on the trie, and record it."""
+
+import math
+import time
+from functools import partial
+from typing import Any
+
+from ramet.config import Config
+from ramet.core.errors import InputError
+from ramet.data.split import batches
+from ramet.job import Job, Sets, training_sets
+from ramet.learn.batch import make_batch
+from ramet.learn.credit import grpo
+from ramet.learn.learner import Learner
+from ramet.learn.optimizer import Optimizer
+from ramet.learn.schedule import Schedule
+from ramet.record import Record, uninterrupted
+from ramet.runs.display import Display
+from ramet.runs.folder import check_free
+from ramet.sampler import Sampler
+
+
+def train(job: Job, display: Display) -> dict[str, Any]:
+    job = _checked(job)
+    rules = job.rules()
+    sets = training_sets(job, rules)
+    with Sampler(job, rules, sets.training + sets.validation + sets.held_out) as sampler:
+        record = Record(job, sets, sampler, display)
+        try:
+            record.begin()
+            reason = _loop(job.config, sets, sampler, record)
+            return record.finish(reason)
+        except BaseException as error:
+            record.abandon(error)
+            raise
+
+
+def _loop(config: Config, sets: Sets, sampler: Sampler, record: Record) -> str:
+    """Returns why training ended."""
+    learner = _learner(config, sampler)
+    credit = partial(grpo, kind=config.advantage, mask_truncated=config.mask_truncated)
+    schedule = _schedule(config, len(sets.training))
+
+    with record.display.bar("training") as progress:
+        for tasks in batches(sets.training, config.tasks_per_step, config.seed, config.epochs):
+            start, step = time.perf_counter(), schedule.step + 1
+            trees = sampler.for_training(tasks, step)
+            record.check(trees)
+            sampled = time.perf_counter()
+
+            batch = make_batch(trees, credit)
+            metrics = learner.backward(batch)
+            lr = schedule.learning_rate(config.lr, config.lr_decay)
+            with uninterrupted():
+                metrics |= {"grad_norm": learner.step(lr), "lr": lr}
+                sampler.update(step)
+                schedule.advance(seconds := time.perf_counter() - start)
+                metrics |= {"seconds": seconds, "sample_seconds": sampled - start}
+                note = record.step(trees, batch, metrics, schedule)
+            progress(schedule.done, note)
+
+            if config.evaluation.every and step % config.evaluation.every == 0:
+                record.validate()
+                if record.stale_evaluations == config.evaluation.patience:
+                    return "no improvement"
+            if schedule.over:
+                break
+    return "finished" if schedule.step >= schedule.steps else "time limit"
+
+
+def _learner(config: Config, sampler: Sampler) -> Learner:
+    optimizer = Optimizer(
+        sampler.model.module,
+        betas=config.betas,
+        weight_decay=config.weight_decay,
+        max_grad_norm=config.max_grad_norm,
+    )
+    return Learner(
+        sampler.model, optimizer, micro_batch_tokens=config.micro_batch_tokens, clip=config.clip
+    )
+
+
+def _schedule(config: Config, tasks: int) -> Schedule:
+    by_epochs = config.epochs and math.ceil(config.epochs * tasks / config.tasks_per_step)
+    steps = min(filter(None, (config.steps, by_epochs)), default=None)
+    return Schedule(steps, config.minutes and config.minutes * 60)
+
+
+def _checked(job: Job) -> Job:
+    config = job.config
+    check_free(config.out)
+    if config.temperature == 0 or config.top_k == 1:
+        raise InputError("greedy samples have no policy gradient: raise --temperature or --top-k")
+    if config.group_size < 2:
+        raise InputError("--group-size must be at least 2, as GRPO compares a task's episodes")
+    if config.evaluation.patience and not config.evaluation.every:
+        raise InputError("--evaluation.patience needs --evaluation.every")
+    if config.deterministic and config.minutes and not (config.steps or config.epochs):
+        raise InputError("--deterministic needs --steps or --epochs, as the clock does not repeat")
+    if config.deterministic and config.minutes:
+        return job.changed(minutes=None)
+    return job if config.steps or config.epochs or config.minutes else job.changed(epochs=1)

@@ -62,7 +62,7 @@ def main() -> None:
             model=workload.MODEL,
             reward_funcs=reward,
             args=config,
-            train_dataset=Dataset.from_dict({"prompt": workload.prompts(tokenizer, args.steps)}),
+            train_dataset=Dataset.from_dict({"prompt": workload.prompts(tokenizer) * args.steps}),
             processing_class=tokenizer,
             callbacks=[stopwatch],
         ).train()

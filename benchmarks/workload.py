@@ -1,6 +1,5 @@
 """The work that both trainers are given: the same prompts, token counts and rewards."""
 
-import itertools
 import zlib
 
 from transformers import PreTrainedTokenizerBase
@@ -27,14 +26,14 @@ QUESTIONS = (
 )
 
 
-def prompts(tokenizer: PreTrainedTokenizerBase, steps: int) -> list[list[dict[str, str]]]:
+def prompts(tokenizer: PreTrainedTokenizerBase) -> list[list[dict[str, str]]]:
     """One chat a task, each exactly `PROMPT_TOKENS` long once templated.
 
     Questions are padded at their end, so the padding is never part of the shared prefix.
     """
     chats = []
-    for step, question in itertools.product(range(steps), QUESTIONS):
-        chat = [{"role": "user", "content": f"{SCHEMA}\n\n{question.format(n=20 + step)}"}]
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": f"{SCHEMA}\n\n{question.format(n=20)}"}]
         while (length := _length(tokenizer, chat)) < PROMPT_TOKENS:
             chat[0]["content"] += " please"
         if length != PROMPT_TOKENS:

@@ -123,6 +123,8 @@ class Config(Section):
     """Replies an episode. By default 3 for SQL, and 20 for other environments."""
     max_new_tokens: Count = 256
     """Tokens a reply."""
+    ignore_eos: bool = False
+    """Sample past end tokens, so that every reply has the same length. For benchmarks."""
     max_context: Count | None = None
     """Tokens an episode. By default, the model's limit."""
     max_observation_chars: Count = 4000

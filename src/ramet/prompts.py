@@ -39,6 +39,8 @@ def make_renderer(config: Config) -> tuple[Renderer, int]:
         template_options=config.template_options,
         date=config.date,
     )
+    if config.ignore_eos:
+        renderer.end_ids = ()
     limit = context_limit(config.model)
     if limit and config.max_context and config.max_context > limit:
         raise InputError(f"--max-context {config.max_context} is past the model's {limit:,} tokens")

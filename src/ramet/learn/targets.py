@@ -1,7 +1,8 @@
-"""The sampled tokens of a micro-batch, lined up with the trie nodes that predict them."""
+"""The sampled tokens of a batch, lined up with the trie nodes that predict them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ class Targets:
     old: Tensor
     advantages: Tensor
     places: Tensor
-    """Each token's index among the micro-batch's sampled tokens, sample after sample."""
+    """Each token's index among the batch's sampled tokens, sample after sample."""
 
     def logprobs(self, logits: Tensor) -> Tensor:
         """Under the distribution that the sampler drew from."""
@@ -38,41 +39,68 @@ class Targets:
                     barred[row] = True
                     barred[row, ids] = False
             logits = logits.masked_fill(barred, -torch.inf)
-        return logits.log_softmax(-1)[self.rows, self.tokens]
+        return _Picked.apply(logits, self.rows, self.tokens)
 
 
-def chunks(
-    samples: list[Sample], trie: TokenTrie, size: int, device: torch.device
-) -> Iterator[Targets]:
-    """At most `size` rows at a time: a row is as wide as the vocabulary."""
-    counts = [len(sample.logprobs) for sample in samples]
-    nodes = np.concatenate([path[-n:] for path, n in zip(trie.paths, counts, strict=True)])
-    tokens = np.concatenate([s.ids[-n:] for s, n in zip(samples, counts, strict=True)])
-    old = np.concatenate([sample.logprobs for sample in samples], dtype=np.float32)
-    advantages = np.repeat([sample.advantage for sample in samples], counts).astype(np.float32)
-    temperatures = np.repeat([sample.temperature for sample in samples], counts).astype(np.float32)
-    candidates = [ids for s in samples for ids in s.candidates or [None] * len(s.logprobs)]
+class _Picked(torch.autograd.Function):
+    """`log_softmax(logits)[rows, tokens]`, without autograd's two more arrays of that width."""
 
-    # Tokens share a row when they share a node and a temperature, and have no candidates.
-    own = [i if ids else -1 for i, ids in enumerate(candidates)]
-    keys = np.stack([nodes, temperatures.view(np.int32), own], axis=1)
-    _, firsts, rows = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    rows = rows.ravel()
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        ctx.save_for_backward(logprobs, rows, tokens)
+        return logprobs[rows, tokens]
 
-    def tensor(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(device)
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, rows, tokens = ctx.saved_tensors
+        weights = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
+        result = logprobs.exp_().mul_(-weights[:, None])
+        return result.index_put_((rows, tokens), gradient, accumulate=True), None, None
 
-    start = 0
-    for first in np.array_split(firsts, -(-len(firsts) // size)):
-        places = np.flatnonzero((rows >= start) & (rows < start + len(first)))
-        yield Targets(
-            nodes=tensor(nodes[first]),
-            temperatures=None if (temperatures[first] == 1).all() else tensor(temperatures[first]),
-            candidates=[candidates[i] for i in first],
-            rows=tensor(rows[places] - start),
-            tokens=tensor(tokens[places]),
-            old=tensor(old[places]),
-            advantages=tensor(advantages[places]),
-            places=tensor(places),
-        )
-        start += len(first)
+
+class Sampled:
+    """The sampled tokens of `batch[i] for i in indices`, whose inputs make up `trie`."""
+
+    def __init__(
+        self, batch: list[Sample], indices: list[int], trie: TokenTrie, device: torch.device
+    ) -> None:
+        samples, self.device = [batch[i] for i in indices], device
+        counts = [len(sample.logprobs) for sample in samples]
+        edges = np.cumsum([0, *(len(sample.logprobs) for sample in batch)])
+        self.places = np.concatenate([np.arange(edges[i], edges[i + 1]) for i in indices])
+        self.nodes = np.concatenate([p[-n:] for p, n in zip(trie.paths, counts, strict=True)])
+        self.tokens = np.concatenate([s.ids[-n:] for s, n in zip(samples, counts, strict=True)])
+        self.old = np.concatenate([sample.logprobs for sample in samples], dtype=np.float32)
+        self.advantages = np.repeat(np.array([s.advantage for s in samples], np.float32), counts)
+        self.temperatures = np.repeat(np.array([s.temperature for s in samples], np.float32), counts)
+        self.candidates = [ids for s in samples for ids in s.candidates or [None] * len(s.logprobs)]
+
+        # Tokens share a row when they share a node and a temperature, and have no candidates.
+        own = [i if ids else -1 for i, ids in enumerate(self.candidates)]
+        keys = np.stack([self.nodes, self.temperatures.view(np.int32), own], axis=1)
+        _, self.firsts, rows = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        self.rows = rows.ravel()
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Targets]:
+        """Those that nodes `start` to `stop` predict, `size` rows at a time: a row is wide."""
+        low, high = np.searchsorted(self.nodes[self.firsts], [start, stop])
+        if low == high:
+            return
+        for rows in np.array_split(np.arange(low, high), -(-(high - low) // size)):
+            first = self.firsts[rows]
+            which = np.flatnonzero((self.rows >= rows[0]) & (self.rows <= rows[-1]))
+            temperatures = self.temperatures[first]
+            yield Targets(
+                nodes=self._tensor(self.nodes[first] - start),
+                temperatures=None if (temperatures == 1).all() else self._tensor(temperatures),
+                candidates=[self.candidates[i] for i in first],
+                rows=self._tensor(self.rows[which] - rows[0]),
+                tokens=self._tensor(self.tokens[which]),
+                old=self._tensor(self.old[which]),
+                advantages=self._tensor(self.advantages[which]),
+                places=self._tensor(self.places[which]),
+            )
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

@@ -58,17 +58,15 @@ class _Bucket:
 class TreePlan:
     """Which keys each row of one forward pass reads. It is built once and used by every layer.
 
-    `nodes` are the trie's nodes that the pass computes, ascending. With a `store`, the other nodes'
-    keys are read from it, and `trie.values` are its slots.
+    `nodes` are the trie's nodes that the pass computes, ascending. Keys are written to `store` and
+    read from it, and `trie.values` are its slots.
     """
 
-    def __init__(
-        self, trie: TokenTrie, nodes: Ids, device: torch.device, store: KeyStore | None = None
-    ) -> None:
+    def __init__(self, trie: TokenTrie, nodes: Ids, device: torch.device, store: KeyStore) -> None:
         self.store = store
         self.windows_seen: set[int] = set()
         self.layers_seen = 0
-        location = trie.values if store else np.arange(len(trie))
+        location = trie.values
         self.slots = torch.from_numpy(location[nodes]).to(device)
 
         size = min(_BLOCK_SIZES, key=lambda size: _cost(trie, nodes, size))
@@ -101,7 +99,7 @@ class TreePlan:
 
 def _keys_of(trie: TokenTrie, first: int, last: int) -> Ids:
     """The ancestors of a block's first query, then every node up to its last."""
-    return np.concatenate([np.flatnonzero(trie.end[:first] > first), np.arange(first, last + 1)])
+    return np.concatenate([trie.ancestors(first), np.arange(first, last + 1)])
 
 
 def _cost(trie: TokenTrie, nodes: Ids, size: int) -> int:
@@ -140,8 +138,7 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """transformers' attention signature: [1, heads, rows, dim] in, [1, rows, heads, dim] out."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if tree_plan.store:
-        key, value = tree_plan.store.write(module.layer_idx, tree_plan.slots, key, value)
+    key, value = tree_plan.store.write(module.layer_idx, tree_plan.slots, key, value)
     tree_plan.layers_seen += 1
     if sliding_window:
         tree_plan.windows_seen.add(sliding_window)

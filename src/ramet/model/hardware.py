@@ -1,6 +1,8 @@
 """Picking a device and a number format for this machine."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -35,6 +37,19 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
         fast = device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in probes)
     return torch.bfloat16 if fast else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, for the rest of the process.
+
+    By default it returns each to the kernel, and faulting the pages in again for the next tensor
+    takes a quarter of a step on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def make_repeatable(device: str) -> None:

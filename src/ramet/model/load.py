@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ramet.core.errors import InputError
-from ramet.model.hardware import pick_device, pick_dtype
+from ramet.model.hardware import keep_freed_memory, pick_device, pick_dtype
 from ramet.model.model import Model
 
 
@@ -37,6 +37,8 @@ def load_model(
     name: str, device: str = "auto", dtype: str = "auto", max_context: int | None = None
 ) -> Model:
     target = pick_device(device)
+    if target.type == "cpu":
+        keep_freed_memory()
     transformers.logging.disable_progress_bar()
     module = _load(
         AutoModelForCausalLM.from_pretrained,

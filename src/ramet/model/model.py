@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class Model:
     """`shares` says whether the tree pass is exact for this model.
 
-    Where it is not, `hidden` takes one path at a time through the model's own forward pass.
+    Where it is not, `plain` takes one path at a time through the model's own forward pass.
     """
 
     def __init__(self, module: Any, max_context: int | None = None) -> None:
@@ -39,15 +39,12 @@ class Model:
                 problem,
             )
 
-    def hidden(self, trie: TokenTrie) -> Tensor:
-        """One row a node, to be given to `logits`. `trie.values` are token ids."""
-        if not self.shares:
-            return self.module(input_ids=self.tensor(trie.values)[None], use_cache=False).logits[0]
-        plan = TreePlan(trie, np.arange(len(trie)), self.device)
-        return self._run(trie.values, trie.depth, plan)
+    def plain(self, tokens: Ids) -> Tensor:
+        """One row a token, to be given to `logits`, for a model that does not share."""
+        return self.module(input_ids=self.tensor(tokens)[None], use_cache=False).logits[0]
 
     def extend(self, tokens: Ids, trie: TokenTrie, nodes: Ids, store: KeyStore) -> Tensor:
-        """`hidden` for `nodes` alone. `trie.values` are the slots of a store that has the rest."""
+        """One row for each of `nodes`. `trie.values` are slots of a store that has the others."""
         return self._run(tokens, trie.depth[nodes], TreePlan(trie, nodes, self.device, store))
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -82,8 +79,8 @@ class Model:
         sequences = [np.concatenate([stem, branch]) for branch in (left, right)]
         trie = TokenTrie.merge(sequences)
         sizer = _Sizer()
-        slots = TokenTrie(np.arange(len(trie)), trie.depth, trie.end, trie.paths)
-        plan = TreePlan(slots, np.arange(len(trie)), self.device, sizer)
+        nodes = np.arange(len(trie))
+        plan = TreePlan(trie.holding(nodes), nodes, self.device, sizer)
 
         # Only eager attention has every model's full definition: SDPA drops Gemma 2's soft cap.
         own = self.module.config._attn_implementation

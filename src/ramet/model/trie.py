@@ -5,7 +5,7 @@ In that order a subtree is a run of nodes, so node `j` is `i` or an ancestor of 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -49,6 +49,13 @@ class TokenTrie:
     def __len__(self) -> int:
         return len(self.values)
 
+    def ancestors(self, node: int) -> Ids:
+        return np.flatnonzero(self.end[:node] > node)
+
+    def holding(self, values: Ids) -> "TokenTrie":
+        """The same shape, with other values."""
+        return replace(self, values=values)
+
 
 def depth_first(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
     """The sequences' sorted order, and how many tokens each shares with the one before it."""
@@ -59,9 +66,9 @@ def depth_first(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
 
 
 def split(sequences: Sequence[Ids], budget: int, *, share: bool = True) -> list[list[int]]:
-    """Cut sequences into micro-batches whose tries have at most `budget` nodes.
+    """Cut sequences into batches whose tries have at most `budget` nodes.
 
-    A cut costs the ancestors that the next micro-batch must compute again, so each is made where
+    A cut costs the ancestors that the next batch must compute again, so each is made where
     the least is shared. A path longer than the budget stays whole and alone. Without `share`, every
     path is alone. A sequence always travels with one that it is a prefix of.
     """

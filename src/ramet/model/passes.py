@@ -1,0 +1,130 @@
+"""A trie of any size in passes of a fixed size, with the gradient that one pass would give.
+
+The trie is cut into runs of its depth-first order. All that a run needs from earlier ones is the
+keys and values of its first node's ancestors, the *stems*. Those are computed once beforehand,
+without a graph. The runs then go from last to first: each leaves a gradient on the stems that it
+read, and takes up what later runs left on its own. So a shared prompt costs one extra forward pass
+however many micro-batches read it, and a path may be longer than any of them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ramet.model.model import Model
+from ramet.model.trie import Ids, TokenTrie
+
+
+@dataclass(frozen=True)
+class Pass:
+    start: int
+    """The node that the first row of `hidden` belongs to."""
+    hidden: Tensor
+    backward: Callable[[Tensor], object]
+    """Takes the gradient of `hidden`. It must be called before the next pass is asked for."""
+    tokens_computed: int
+
+
+def passes(model: Model, trie: TokenTrie, budget: int) -> Iterator[Pass]:
+    """Every node once, at most `budget` at a time. `trie.values` are token ids."""
+    if not model.shares:
+        with _checkpointing(model, len(trie) > budget):
+            hidden = model.plain(trie.values)
+            yield Pass(0, hidden, hidden.backward, len(trie))
+        return
+    runs = _runs(len(trie), budget)
+    nodes = np.unique(np.concatenate([trie.ancestors(start) for start, _ in runs]))
+    stems = _Stems(model, trie, nodes, budget)
+    for start, stop in reversed(runs):
+        reader, own = _Reader(stems, trie.ancestors(start), start, stop), np.arange(start, stop)
+        hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
+        computed = len(own) + (len(nodes) if start == 0 else 0)
+        yield Pass(start, hidden, partial(reader.backward, hidden), computed)
+
+
+def _runs(size: int, budget: int) -> list[tuple[int, int]]:
+    count = -(-size // budget)
+    return list(pairwise(size * i // max(count, 1) for i in range(count + 1)))
+
+
+class _Stems:
+    """For each layer, the keys and the values of `nodes`, and the gradient left on them."""
+
+    def __init__(self, model: Model, trie: TokenTrie, nodes: Ids, budget: int) -> None:
+        self.model, self.nodes = model, nodes
+        self.states: dict[int, tuple[Tensor, Tensor]] = {}
+        self.gradients: dict[int, list[Tensor]] = {}
+        slots = np.arange(len(nodes))
+        within = TokenTrie(slots, trie.depth[nodes], np.searchsorted(nodes, trie.end[nodes]), [])
+        with torch.no_grad():
+            for start, stop in _runs(len(nodes), budget):
+                model.extend(trie.values[nodes[start:stop]], within, slots[start:stop], self)
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self.states:
+            keys, values = (s.new_zeros(len(self.nodes), *s.shape[1:]) for s in (key, value))
+            self.states[layer] = keys, values
+            self.gradients[layer] = [torch.zeros_like(s, dtype=torch.float) for s in (keys, values)]
+        for held, new in zip(self.states[layer], (key, value), strict=True):
+            held[slots] = new
+        return self.states[layer]
+
+
+class _Reader:
+    """One run's key store: its ancestors' rows from the stems, then its own."""
+
+    def __init__(self, stems: _Stems, ancestors: Ids, start: int, stop: int) -> None:
+        self.slots = np.zeros(stop, np.int64)
+        self.slots[np.r_[ancestors, start:stop]] = np.arange(len(ancestors) + stop - start)
+        own = np.flatnonzero((stems.nodes >= start) & (stems.nodes < stop))
+        self._stems, tensor = stems, stems.model.tensor
+        self._read = tensor(np.searchsorted(stems.nodes, ancestors))
+        self._own, self._own_rows = tensor(own), tensor(stems.nodes[own] - start)
+        self._links: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._stems.states:
+            return key, value
+        joined = []
+        held = self._stems.states[layer], self._stems.gradients[layer]
+        for states, gradient, new in zip(*held, (key, value), strict=True):
+            past = states[self._read].requires_grad_()
+            self._links.append((past, new[self._own_rows], gradient))
+            joined.append(torch.cat([past, new]))
+        return joined[0], joined[1]
+
+    def backward(self, hidden: Tensor, gradient: Tensor) -> None:
+        owed = [(own, left[self._own].to(own.dtype)) for _, own, left in self._links]
+        pairs = [(hidden, gradient), *(pair for pair in owed if pair[0].requires_grad)]
+        torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
+        for past, _, left in self._links:
+            assert past.grad is not None
+            left.index_add_(0, self._read, past.grad.float())
+        self._links.clear()
+
+
+@contextmanager
+def _checkpointing(model: Model, wanted: bool) -> Iterator[None]:
+    """Activation checkpointing, for a long path in a model that cannot be run in parts."""
+    module = model.module
+    if not (wanted and module.supports_gradient_checkpointing):
+        yield
+        return
+    module.gradient_checkpointing_enable({"use_reentrant": False})
+    # transformers checkpoints only layers in training mode. Setting the flag on those layers
+    # alone, and not on what they contain, leaves dropout off.
+    for layer in module.modules():
+        layer.training = isinstance(layer, GradientCheckpointingLayer)
+    try:
+        yield
+    finally:
+        module.eval()
+        module.gradient_checkpointing_disable()
+        module.disable_input_require_grads()

@@ -1,0 +1,47 @@
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("ramet", derandomize=True, deadline=None, database=None)
+settings.load_profile("ramet")
+
+
+@pytest.fixture(scope="session")
+def public():
+    """The folder of public data sets, which are not part of the project."""
+    if not os.environ.get("RAMET_TEST_DATA"):
+        pytest.skip("RAMET_TEST_DATA does not name the folder of public data sets")
+    return Path(os.environ["RAMET_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Work in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def db(tmp_path):
+    path = tmp_path / "databases" / "pets" / "pets.sqlite"
+    path.parent.mkdir(parents=True)
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript("""
+            CREATE TABLE owners (id INTEGER PRIMARY KEY, name TEXT);
+            CREATE TABLE pets (name TEXT, kind TEXT, weight REAL, owner INTEGER REFERENCES owners);
+            INSERT INTO owners VALUES (1, 'Ann'), (2, 'Bo');
+            INSERT INTO pets VALUES
+                ('Rex', 'dog', 2.3, 1), ('Tom', 'cat', 4.6, 2), ('Fido', 'dog', NULL, 1);
+        """)
+    return path

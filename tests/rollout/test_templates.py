@@ -3,6 +3,7 @@
 import datetime
 import re
 from functools import cache
+from unittest import mock
 
 import pytest
 import tiny
@@ -52,9 +53,10 @@ def load(public, name):
 
 
 def reference(tokenizer, messages):
-    return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=False, strftime_now=DAY.strftime
-    )
+    with mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: DAY):
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
 
 
 def chat(*texts):

@@ -75,8 +75,9 @@ class Model:
     def _check_tree_pass(self, max_context: int | None) -> str | None:
         """Switch to tree attention if it gives what the plain pass gives; else say why not."""
         rng = np.random.default_rng(0)
-        stem, left, right = rng.integers(self.vocab_size, size=(3, 8))
-        sequences = [np.concatenate([stem, branch]) for branch in (left, right)]
+        # An odd length, so that some block of queries spans two branches and needs its mask.
+        stem, *branches = rng.integers(self.vocab_size, size=(4, 7))
+        sequences = [np.concatenate([stem, branch]) for branch in branches]
         trie = TokenTrie.merge(sequences)
         sizer = _Sizer()
         nodes = np.arange(len(trie))

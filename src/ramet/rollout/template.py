@@ -15,6 +15,12 @@ PLAIN = (
 )
 """For a base model, which has no template of its own."""
 
+# transformers lets no function into a template, so the clock is replaced from inside it.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
+    "{% for code, text in ramet_date.items() %}{% set out.text = out.text.replace(code, text) %}"
+    "{% endfor %}{{ out.text }}{% endmacro %}\n"
+)
 _PROBE = "\ufdd0probe\ufdd0"
 _SYSTEM, _USER = {"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}
 _ASSISTANT = {"role": "assistant", "content": _PROBE}
@@ -29,7 +35,9 @@ class Template:
             tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN
         )
         # A run that crosses midnight must not change its prompts.
-        self._options = {"strftime_now": date.strftime} | options
+        self._dated = (_FIXED_CLOCK if "strftime_now" in self.source else "") + self.source
+        codes = {f"%{code}": date.strftime(f"%{code}") for code in "aAbBdeFHIjmMpSyY"}
+        self._options = {"ramet_date": codes | {"%-d": str(date.day)}} | options
         self.takes_system = True
 
         opening = self.render([_USER])
@@ -52,7 +60,7 @@ class Template:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self.source,
+                chat_template=self._dated,
                 add_generation_prompt=reply,
                 tokenize=False,
                 **self._options,

@@ -85,12 +85,15 @@ def _last_tag(text: str, tag: str) -> str:
 
 def _from_prose(text: str) -> str | None:
     text = text.strip()
-    for pattern in _IN_PROSE:
-        if found := pattern.search(text):
-            rest = text[found.start() :]
-            if text[: found.start()].endswith("`"):
-                rest = rest.partition("`")[0]
-            return _first_statement(rest, prose=True)
+    # A line that starts a query beats a mention in a sentence, unless that mention runs into it.
+    starts = [found.start() for pattern in _IN_PROSE if (found := pattern.search(text))]
+    if starts:
+        start = starts[0]
+        earliest = min(starts)
+        if text[earliest - 1 : earliest] == "`" and "`" not in text[earliest:start]:
+            start = earliest
+        rest = text[start:]
+        return _first_statement(rest.partition("`")[0] if text[:start].endswith("`") else rest, prose=True)
     return _first_statement(text) if _STARTS.match(text[:MAX_QUERY_CHARS]) and ";" in text else None
 
 

@@ -175,8 +175,9 @@ class Config(Section):
     """auto, cpu, cuda, cuda:N or mps."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto is bfloat16 where the hardware has it."""
-    micro_batch_tokens: Count = 1024
-    """Trie tokens in one pass. It sets the memory used, and does not change the gradient."""
+    micro_batch_tokens: Count | None = None
+    """Trie tokens in one pass. It sets the memory used, and does not change the gradient. By
+    default 768, or 4096 with CUDA."""
     kv_cache_mb: Count = 2048
     """Most memory for the sampler's keys and values."""
     deterministic: bool = False

@@ -99,10 +99,12 @@ class Sampler:
         if config.deterministic:
             make_repeatable(config.device)
         self.model = load_model(config.model, config.device, config.dtype, self.max_context)
+        usual = 4096 if self.model.device.type == "cuda" else 768
+        self.micro_batch_tokens = config.micro_batch_tokens or usual
         self.engine = LocalEngine(
             self.model,
             cache_bytes=config.kv_cache_mb * 2**20,
-            batch_tokens=config.micro_batch_tokens,
+            batch_tokens=self.micro_batch_tokens,
             deterministic=config.deterministic,
             executor=self._loop.caller,
         )

@@ -76,7 +76,7 @@ def _learner(config: Config, sampler: Sampler) -> Learner:
         max_grad_norm=config.max_grad_norm,
     )
     return Learner(
-        sampler.model, optimizer, micro_batch_tokens=config.micro_batch_tokens, clip=config.clip
+        sampler.model, optimizer, micro_batch_tokens=sampler.micro_batch_tokens, clip=config.clip
     )
 
 

@@ -77,7 +77,6 @@ def test_updates_too_small_for_bfloat16_add_up():
     optimizer = Optimizer(layer)
     for _ in range(100):
         layer.weight.sum().backward()
-        optimizer.collect()
         optimizer.step(1e-3)
     assert layer.weight.item() == pytest.approx(0.9, abs=4e-3)
 

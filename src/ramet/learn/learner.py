@@ -48,7 +48,6 @@ class Learner:
                 loss += float(share.detach())
                 gap += float((logprobs.detach() - targets.old).abs().sum())
             run.backward(gradient)
-            self.optimizer.collect()
             computed += run.tokens_computed
         tokens = sum(len(sample.logprobs) for sample in batch.samples)
         return {

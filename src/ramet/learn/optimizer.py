@@ -1,6 +1,7 @@
 """AdamW in float32, whatever format the model computes in."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -27,19 +28,14 @@ class Optimizer:
         for master in self.masters:
             # An expert that no token reached must step as one with a zero gradient does.
             master.grad = torch.zeros_like(master)
+        for weight, master in self._pairs:
+            weight.register_post_accumulate_grad_hook(partial(_collect, master))
         self._adamw = torch.optim.AdamW(
             self.masters, betas=betas, weight_decay=weight_decay, fused=True
         )
 
     def gradients(self) -> list[Tensor]:
         return [master.grad for master in self.masters if master.grad is not None]
-
-    def collect(self) -> None:
-        """Add a micro-batch's low-precision gradients to the masters'."""
-        for weight, master in self._pairs:
-            if weight.grad is not None and master.grad is not None:
-                master.grad += weight.grad
-                weight.grad = None
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -52,3 +48,14 @@ class Optimizer:
                 weight.copy_(master)
         self._adamw.zero_grad(set_to_none=False)
         return norm
+
+
+def _collect(master: Tensor, weight: Tensor) -> None:
+    """Move a low-precision gradient to the master's the moment it exists, so none is ever held."""
+    assert master.grad is not None and weight.grad is not None
+    # Adding across formats goes through a float32 copy, which stays in the cache if it is small.
+    pieces = 1 + master.numel() // 2**18
+    totals, parts = (torch.atleast_1d(grad).chunk(pieces) for grad in (master.grad, weight.grad))
+    for total, part in zip(totals, parts, strict=True):
+        total += part
+    weight.grad = None

@@ -23,6 +23,7 @@ _GATHER_COST = 6
 """Copying one key into a block takes about as long as this many queries take to read it."""
 _CALL_COST = 2000
 """One more call of the kernel takes about as long as this many query-key pairs."""
+_PLAIN_KEYS = 1024
 
 
 class KeyStore(Protocol):
@@ -153,10 +154,10 @@ def tree_attention(
         q = _gather(query, bucket.rows).reshape(blocks, kv_heads, group * size, -1)
         k, v = _gather(key, bucket.keys), _gather(value, bucket.keys)
         bias = bucket.bias(group, sliding_window or None, q.dtype)
-        if softcap is None and s_aux is None:
+        if softcap is None and s_aux is None and not _products_are_faster(k):
             out = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scale)
         else:
-            out = _capped_attention(q, k, v, bias, scale, softcap, s_aux)
+            out = _plain_attention(q, k, v, bias, scale, softcap, s_aux)
         out = out.unflatten(2, (group, size)).permute(0, 3, 1, 2, 4)
         outputs.append(out.reshape(blocks * size, heads, -1))
     merged = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
@@ -168,7 +169,13 @@ def _gather(states: Tensor, index: Tensor) -> Tensor:
     return states.index_select(0, index.view(-1)).unflatten(0, index.shape).transpose(1, 2)
 
 
-def _capped_attention(
+def _products_are_faster(keys: Tensor) -> bool:
+    """A CPU's fused kernel is at half speed in bfloat16, but only it never holds all the scores."""
+    slow = keys.device.type == "cpu" and keys.dtype == torch.bfloat16
+    return slow and keys.shape[2] <= _PLAIN_KEYS
+
+
+def _plain_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -177,18 +184,19 @@ def _capped_attention(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Soft-capped scores (Gemma 2) and sinks (gpt-oss), which the fused kernel cannot express."""
-    scores = q @ k.transpose(-1, -2) * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + bias
+    """Batched products. Unlike the fused kernel, they allow caps (Gemma 2) and sinks (gpt-oss)."""
+    scores = q @ k.transpose(-1, -2)
+    if softcap is None:
+        scores = torch.add(bias, scores, alpha=scale)
+    else:
+        scores = torch.tanh(scores * (scale / softcap)) * softcap + bias
     if sinks is not None:
         blocks, kv_heads, rows, _ = scores.shape
         sinks = sinks.view(kv_heads, -1)
         column = sinks.repeat_interleave(rows // sinks.shape[1], 1).expand(blocks, -1, -1)
         scores = torch.cat([scores, column[..., None].to(scores.dtype)], -1)
-    weights = torch.softmax(scores, -1, dtype=torch.float32).to(v.dtype)
-    return weights[..., : k.shape[2]] @ v
+    weights = scores.softmax(-1)
+    return (weights if sinks is None else weights[..., :-1]) @ v
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -1,7 +1,6 @@
 """Keys and values, one slot a trie node, kept until their room is needed."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ramet.model.trie import Ids
@@ -94,6 +93,7 @@ class KVCache:
 
 
 def _grown(states: Tensor, size: int) -> Tensor:
-    grown = torch.empty((size, *states.shape[1:]), dtype=states.dtype, device=states.device)
+    # A block may gather a slot that is still unwritten. It is masked, but a stray NaN would spread.
+    grown = states.new_zeros(size, *states.shape[1:])
     grown[: len(states)] = states
     return grown

@@ -57,5 +57,5 @@ def make_repeatable(device: str) -> None:
     if pick_device(device).type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    # Filling new tensors would touch the whole KV cache, and nothing reads them unwritten.
+    # Filling every new tensor is slow, and nothing reads one unwritten.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -39,7 +39,8 @@ def dump_tree(tree: Tree) -> str:
                 del record["inputs"], record["context_ids"]
             opening = turn
         records.append(record)
-    task = {"id": tree.task.id, "messages": tree.task.messages, "data": tree.task.data}
+    messages = tree.task.prompt if tree.task.is_text else tree.task.messages
+    task = {"id": tree.task.id, "messages": messages, "data": tree.task.data}
     record = {"format": FORMAT, "task": task, "turns": records}
     return json.dumps(record, separators=(",", ":"), default=str)
 

@@ -29,6 +29,8 @@ class Task:
     id: str
     messages: list[Message]
     data: dict[str, Any]
+    is_text: bool = field(compare=False, repr=False)
+    """The prompt was given as text, not as messages. A TRL-style reward is shown the same form."""
     origin: str = field(compare=False, repr=False)
     """Where the task came from, for messages about it. It is not stored."""
 
@@ -42,6 +44,7 @@ class Task:
     ) -> None:
         self.id = str(id)
         self.messages = as_messages(messages)
+        self.is_text = isinstance(messages, str)
         self.data = _Data(data or {})
         self.origin = origin or f"task {self.id}"
 

@@ -136,7 +136,7 @@ def _structured(cell: str, name: str) -> Any:
     return cell
 
 
-def _messages(data: dict[str, Any], column: str) -> list[Message]:
+def _messages(data: dict[str, Any], column: str) -> str | list[Message]:
     value = data.pop(column) if column in ("messages", "prompt") else data[column]
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
         value = value[0]
@@ -150,7 +150,7 @@ def _messages(data: dict[str, Any], column: str) -> list[Message]:
         data.setdefault("solution" if "answer" in data else "answer", gold)
     if not any(message["content"].strip() for message in messages):
         raise ValueError(f"column {column!r} holds no prompt")
-    return messages
+    return value if isinstance(value, str) else messages
 
 
 def _no_prompt(data: dict[str, Any]) -> str:

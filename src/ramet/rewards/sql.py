@@ -10,6 +10,7 @@ from ramet.core.errors import BrokenTask, InputError
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
+from ramet.rewards.answers import too_long
 from ramet.sql.catalog import Catalog, gold_query
 from ramet.sql.compare import Match, as_spider_runs, difference
 from ramet.sql.database import Limits, QueryError, Result, run_query
@@ -50,8 +51,10 @@ class SqlReward:
         self._lock = threading.Lock()
 
     def __call__(self, task: Task, episode: Episode) -> Score:
-        path, gold = self.catalog.path(task), self.gold(task)
+        path, gold = self.catalog.path(task), self._gold(task)
         expected = self._gold_result(path, gold)
+        if refusal := too_long(episode.reply):
+            return self._score(self.error, False, 0.0, refusal)
         query = find_query(episode.reply)
         if query is None:
             return self._score(self.error, False, 0.0, "no query in the reply")
@@ -64,7 +67,10 @@ class SqlReward:
             return self._score(self.wrong, False, shared, reason)
         return self._score(self.right, True, 1.0, "the rows match")
 
-    def gold(self, task: Task) -> str:
+    def gold_reply(self, task: Task) -> str:
+        return f"```sql\n{self._gold(task)}\n```"
+
+    def _gold(self, task: Task) -> str:
         if (gold := gold_query(task)) is None:
             raise BrokenTask(
                 "no gold query in a 'query', 'sql' or 'answer' column; "
@@ -74,7 +80,7 @@ class SqlReward:
 
     def check(self, task: Task) -> None:
         """Raise `BrokenTask` if the database is missing or the gold query does not compile."""
-        path, gold = self.catalog.path(task), self.gold(task)
+        path, gold = self.catalog.path(task), self._gold(task)
         try:
             self._run(path, f"EXPLAIN {gold}")
         except QueryError as error:

@@ -14,6 +14,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from ramet.rewards.calling import is_async
+
 T = TypeVar("T")
 
 
@@ -86,7 +88,7 @@ class UserCode:
     async def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             async with asyncio.timeout(self.timeout) as limit:
-                if inspect.iscoroutinefunction(function):
+                if is_async(function):
                     return await function(*args)
                 if self._jobs is None:
                     self._jobs = _Jobs()

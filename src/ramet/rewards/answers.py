@@ -1,0 +1,69 @@
+"""Finding the answer in a reply: tags, boxes and markers. All in linear time.
+
+Tags are not XML. Whatever lies between them is text, and a stray `<` or `&` means nothing.
+"""
+
+import re
+
+from ramet.core.message import split_reasoning
+
+MAX_REPLY_CHARS = 2**21
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])[ \t]{0,5}")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BOX_CHARS = 2000
+_BOXES_TRIED = 8
+
+
+def too_long(reply: str, limit: int = MAX_REPLY_CHARS) -> str:
+    """Why the reply is refused, or nothing."""
+    return f"the reply is longer than {limit:,} characters" if len(reply) > limit else ""
+
+
+def blocks(text: str, tag: str) -> list[str]:
+    """The contents of each closed `<tag>`. Of two opening tags in a row, the second counts."""
+    opened = (piece.rpartition(f"<{tag}>") for piece in text.split(f"</{tag}>")[:-1])
+    return [content for _, found, content in opened if found]
+
+
+def visible(reply: str) -> str:
+    """The reply without its reasoning, which is never searched for an answer."""
+    if "</think>" not in reply:
+        return reply.partition("<think>")[0].strip()
+    answer = split_reasoning(reply)[1].partition("<think>")[0].strip()
+    # A reply may also end with a thought, after its answer.
+    return answer or (reply.partition("<think>")[0].strip() if "<think>" in reply else "")
+
+
+def answer_block(reply: str) -> str | None:
+    """The last `<answer>` block. One that a stop string or the end of the reply cut off counts."""
+    _, opened, rest = (text := visible(reply)).rpartition("<answer>")
+    if opened and "</answer>" not in rest and (closed := blocks(text, "answer")):
+        return closed[-1].strip()
+    return rest.partition("</answer>")[0].strip() if opened else None
+
+
+def think_blocks(reply: str) -> int:
+    """How many reasoning blocks close. The chat template may have opened the first one."""
+    first, closed, _ = reply.partition("</think>")
+    return len(blocks(reply, "think")) + bool(closed and "<think>" not in first)
+
+
+def reasoning_is_closed(reply: str) -> bool:
+    return reply.rfind("<think>") <= reply.rfind("</think>")
+
+
+def last_boxed(text: str) -> tuple[int, str] | None:
+    """Where the last whole `\\boxed{...}` starts, and what it holds."""
+    for box in reversed(list(_BOX.finditer(text))[-_BOXES_TRIED:]):
+        rest = text[box.end() : box.end() + _BOX_CHARS]
+        if not rest.startswith("{"):
+            if bare := re.match(r"[^\s$]+", rest):
+                return box.start(), bare[0].rstrip(".")
+            continue
+        depth = 0
+        for brace in _BRACE.finditer(rest):
+            depth += (brace[0] == "{") - (brace[0] == "}")
+            if depth == 0:
+                return box.start(), rest[1 : brace.start()].strip()
+    return None

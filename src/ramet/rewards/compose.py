@@ -1,0 +1,129 @@
+"""Rewards made of other rewards: weighted sums, and penalties to put in them."""
+
+import asyncio
+import inspect
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ramet.core.errors import BrokenTask, InputError
+from ramet.core.score import Score, as_score
+from ramet.core.task import Task
+from ramet.core.tree import Episode, Reward
+from ramet.rewards.answers import blocks, think_blocks
+from ramet.rewards.calling import is_async
+from ramet.rewards.trl import NotApplicable, as_reward
+
+
+def weighted(**terms: tuple[float, Any]) -> Reward:
+    """The sum of `name=(weight, reward)` terms. The first decides success; the rest only shape.
+
+    Each term's own value is a part under its name. A term may be async, or a TRL-style function.
+    """
+    for name, term in terms.items():
+        pair = isinstance(term, tuple) and len(term) == 2 and callable(term[1])
+        if not (pair and isinstance(term[0], int | float) and math.isfinite(term[0])):
+            raise InputError(f"weighted({name}=...) takes (weight, reward), not {term!r:.80}")
+    if not terms:
+        raise InputError("weighted() needs at least one name=(weight, reward)")
+    rewards = {name: (weight, as_reward(reward)) for name, (weight, reward) in terms.items()}
+    waits = any(is_async(reward) for _, reward in rewards.values())
+    return _AsyncSum(rewards) if waits else _Sum(rewards)
+
+
+def length_penalty(free: int, limit: int) -> Reward:
+    """0 for up to `free` sampled tokens an episode, then falling evenly to -1 at `limit`.
+
+    An episode that came as text has no tokens, so its words are counted.
+    """
+    if not 0 <= free < limit:
+        raise InputError(f"a length penalty needs 0 <= free < limit, not {free} and {limit}")
+
+    def length(task: Task, episode: Episode) -> float:
+        count = sum(
+            len(turn.sampled_ids or (turn.message or {}).get("content", "").split())
+            for turn in episode.turns
+        )
+        return 0.0 - min(1.0, max(0, count - free) / (limit - free))
+
+    return length
+
+
+def format_penalty(pattern: str | None = None) -> Reward:
+    """-1 unless the whole reply matches `pattern`, in which a dot also matches a newline.
+
+    With no pattern, the reply must be one `<think>` block and then one `<answer>` block.
+    """
+    try:
+        compiled = None if pattern is None else re.compile(pattern, re.DOTALL)
+    except re.error as error:
+        raise InputError(f"the format pattern {pattern!r} is not valid: {error}") from error
+
+    def layout(task: Task, episode: Episode) -> float:
+        reply = episode.reply.strip()
+        if compiled:
+            return 0.0 if compiled.fullmatch(reply) else -1.0
+        answers = blocks(episode.answer, "answer")
+        alone = len(answers) == 1 and episode.answer == f"<answer>{answers[0]}</answer>"
+        return 0.0 if alone and think_blocks(reply) == 1 else -1.0
+
+    return layout
+
+
+class _Terms:
+    def __init__(self, terms: Mapping[str, tuple[float, Reward]]) -> None:
+        self.terms = terms
+        self.rewards = [reward for _, reward in terms.values()]
+        if gold_reply := getattr(self.rewards[0], "gold_reply", None):
+            self.gold_reply = gold_reply
+
+    def check(self, task: Task) -> None:
+        for reward in self.rewards:
+            if check := getattr(reward, "check", None):
+                check(task)
+
+    def total(self, results: list[Any]) -> Score:
+        named = zip(self.terms, results, strict=True)
+        scores = {name: as_score(r) for name, r in named if not isinstance(r, NotApplicable)}
+        if not scores:
+            raise BrokenTask("none of the rewards applies to this task")
+        main = next(iter(scores.values()))
+        parts = dict(main.parts)
+        for name, score in scores.items():
+            parts[f"{name}_reward" if name in main.parts else name] = score.value
+            if score is not main:
+                parts |= {f"{name}.{part}": value for part, value in score.parts.items()}
+        return Score(
+            math.fsum(self.terms[name][0] * score.value for name, score in scores.items()),
+            main.value >= 1 if main.success is None else main.success,
+            parts,
+            "; ".join(score.reason for score in scores.values() if score.reason),
+        )
+
+
+class _Sum(_Terms):
+    def __call__(self, task: Task, episode: Episode) -> Score:
+        return self.total([_result(reward, task, episode) for reward in self.rewards])
+
+
+class _AsyncSum(_Terms):
+    async def __call__(self, task: Task, episode: Episode) -> Score:
+        async def result(reward: Reward) -> Any:
+            if is_async(reward):
+                value = reward(task, episode)
+            else:
+                value = await asyncio.to_thread(_result, reward, task, episode)
+            try:
+                return await value if inspect.isawaitable(value) else value
+            except NotApplicable as skipped:
+                return skipped
+
+        return self.total(await asyncio.gather(*map(result, self.rewards)))
+
+
+def _result(reward: Reward, task: Task, episode: Episode) -> Any:
+    try:
+        return reward(task, episode)
+    except NotApplicable as skipped:
+        return skipped

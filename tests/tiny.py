@@ -61,7 +61,9 @@ def tokenizer(template=CHATML, special=("<|im_start|>", "<|endoftext|>"), added=
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=420, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator([_WORDS, "hello", "4;\n\n", "a ;)"], trainer)
-    wrapped = PreTrainedTokenizerFast(tokenizer_object=backend, **{"eos_token": "<|im_end|>"} | roles)
+    wrapped = PreTrainedTokenizerFast(
+        tokenizer_object=backend, **{"eos_token": "<|im_end|>"} | roles
+    )
     wrapped.add_tokens(list(special), special_tokens=True)
     wrapped.add_tokens(list(added))
     wrapped.chat_template = template
@@ -72,6 +74,10 @@ def save(folder, **options):
     """A folder that `--model` accepts."""
     words = tokenizer()
     words.save_pretrained(folder)
-    sizes = {"vocab_size": len(words), "eos_token_id": words.eos_token_id, "initializer_range": 0.05}
+    sizes = {
+        "vocab_size": len(words),
+        "eos_token_id": words.eos_token_id,
+        "initializer_range": 0.05,
+    }
     module(**sizes | options).save_pretrained(folder)
     return str(folder)

@@ -62,7 +62,9 @@ def test_greedy_equals_generate():
 def test_under_top_k_or_top_p_the_learner_sees_an_importance_ratio_of_one(options):
     model = Model(tiny.module())
     (out,) = sample_all(LocalEngine(model), PROMPTS[:1], Sampling(10, 0.8, **options))
-    assert all(t in ids and len(ids) < tiny.VOCAB for t, ids in zip(out.ids, out.candidates, strict=True))
+    assert all(
+        t in ids and len(ids) < tiny.VOCAB for t, ids in zip(out.ids, out.candidates, strict=True)
+    )
     sample = Sample(np.array(PROMPTS[0] + out.ids), out.logprobs, 1.0, 0.8, out.candidates)
     (logprobs,) = Learner(model, Optimizer(model.module)).logprobs([sample])
     assert logprobs.tolist() == pytest.approx(out.logprobs, abs=1e-4)

@@ -111,11 +111,15 @@ def test_later_turns_read_as_the_template_would_write_them(public, name, thinkin
     opened = renderer.template.opener
     if thinking and name in ("gptoss", "mistralai-Ministral-3-14B-Reasoning-2512"):
         pytest.skip("this model does not spell its reasoning <think>")
-    thought = f"{'' if opened else '<think>' + chr(10)}sum\n</think>\n\n" if thinking or opened else ""
+    thought = (
+        f"{'' if opened else '<think>' + chr(10)}sum\n</think>\n\n" if thinking or opened else ""
+    )
     tree, prompts = converse(renderer, [f"{thought}four", f"{thought}two", f"{thought}one"])
     messages = tree.episodes()[0].messages
     for turn, prompt in enumerate(prompts):
-        assert renderer.decode(prompt) == renderer.decode(reference(tokenizer, messages[: 2 * turn + 1]))
+        assert renderer.decode(prompt) == renderer.decode(
+            reference(tokenizer, messages[: 2 * turn + 1])
+        )
 
 
 @every_template

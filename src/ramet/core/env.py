@@ -1,8 +1,10 @@
 """The environment protocol: messages in, messages out, never tokens."""
 
+import inspect
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from functools import partial
+from typing import Any, Protocol, TypeAlias
 
 from ramet.core.message import Message
 from ramet.core.score import Score
@@ -43,3 +45,10 @@ class SingleTurn(Env):
 
     def step(self, message: Message) -> Step:
         return Step(done=True)
+
+
+def is_async(function: Any) -> bool:
+    """Whether a user's function, method or callable object is an `async def`."""
+    while isinstance(function, partial):
+        function = function.func
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

@@ -73,7 +73,9 @@ class Sampled:
         self.tokens = np.concatenate([s.ids[-n:] for s, n in zip(samples, counts, strict=True)])
         self.old = np.concatenate([sample.logprobs for sample in samples], dtype=np.float32)
         self.advantages = np.repeat(np.array([s.advantage for s in samples], np.float32), counts)
-        self.temperatures = np.repeat(np.array([s.temperature for s in samples], np.float32), counts)
+        self.temperatures = np.repeat(
+            np.array([s.temperature for s in samples], np.float32), counts
+        )
         self.candidates = [ids for s in samples for ids in s.candidates or [None] * len(s.logprobs)]
 
         # Tokens share a row when they share a node and a temperature, and have no candidates.

@@ -4,18 +4,11 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 from ramet.core.message import Message, as_messages
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-
-
-def is_async(function: Any) -> bool:
-    while isinstance(function, partial):
-        function = function.func
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def settled(result: Any) -> Any:

@@ -46,7 +46,9 @@ class MathReward:
             except OverLimit:
                 self._blame_gold(gold)
                 timed_out = True
-                reason = f"timed out: checking {answer[-80:]} passed the limit of {self.timeout:g} s"
+                reason = (
+                    f"timed out: checking {answer[-80:]} passed the limit of {self.timeout:g} s"
+                )
         found = {"correct": correct, "format": marked and reasoning_is_closed(reply)}
         parts = {name: float(value) for name, value in (found | {"timed_out": timed_out}).items()}
         return Score(weigh(self.weights, parts), correct, parts, reason)

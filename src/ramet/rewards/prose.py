@@ -3,13 +3,82 @@
 import re
 
 _ABBREVIATIONS = frozenset(
-    """mr mrs ms dr prof st sr jr vs inc corp co ltd bros gen gov sen rep col lt maj adm ft ave
-    jan feb aug sep sept oct nov dec calif fla""".split()
+    [
+        "mr",
+        "mrs",
+        "ms",
+        "dr",
+        "prof",
+        "st",
+        "sr",
+        "jr",
+        "vs",
+        "inc",
+        "corp",
+        "co",
+        "ltd",
+        "bros",
+        "gen",
+        "gov",
+        "sen",
+        "rep",
+        "col",
+        "lt",
+        "maj",
+        "adm",
+        "ft",
+        "ave",
+        "jan",
+        "feb",
+        "aug",
+        "sep",
+        "sept",
+        "oct",
+        "nov",
+        "dec",
+        "calif",
+        "fla",
+    ]
 )
 _OPENERS = frozenset(
-    """the he it they this these there in but however i if many most so some when while yet under
-    since even both according although among despite instead meanwhile moreover nevertheless
-    nonetheless separately similarly thus indeed""".split()
+    [
+        "the",
+        "he",
+        "it",
+        "they",
+        "this",
+        "these",
+        "there",
+        "in",
+        "but",
+        "however",
+        "i",
+        "if",
+        "many",
+        "most",
+        "so",
+        "some",
+        "when",
+        "while",
+        "yet",
+        "under",
+        "since",
+        "even",
+        "both",
+        "according",
+        "although",
+        "among",
+        "despite",
+        "instead",
+        "meanwhile",
+        "moreover",
+        "nevertheless",
+        "nonetheless",
+        "separately",
+        "similarly",
+        "thus",
+        "indeed",
+    ]
 )
 """Words that, capitalised, start a new sentence even after an abbreviation."""
 
@@ -20,7 +89,9 @@ _DOTTED = re.compile(r"(?:[a-z]\.)+[a-z]|ph\.d")
 _NUMERIC = re.compile(r"-?[.,]?\d[\d,.-]*")
 _BEFORE_WORD = re.compile(r"[)\";}\]*:@'({\[`]|--")
 
-_PIECE = re.compile(r"(?:[^\s;@#$%&?!*()\[\]{}<>\"`«»“”\u2018\u2019„,:.-]|[,:](?=\d)|\.(?!\.)|-(?!-))+")
+_PIECE = re.compile(
+    r"(?:[^\s;@#$%&?!*()\[\]{}<>\"`«»“”\u2018\u2019„,:.-]|[,:](?=\d)|\.(?!\.)|-(?!-))+"
+)
 _CLITIC = re.compile(r"(?i)(?<=[^'])(n't|'(?:s|m|d|ll|re|ve))[.']*$|(?<=^can)(not)\.?$")
 
 

@@ -36,7 +36,9 @@ def _word(text: str) -> str:
     """The plain words of an answer such as `\\text{Evelyn}`, or nothing if it is mathematics."""
     plain = _TEXT.sub(r"\1", text).strip(" .$*\n")
     is_words = re.fullmatch(r"[A-Za-z ]+", plain) and (_TEXT.search(text) or len(plain) > 3)
-    return " ".join(plain.lower().split()) if is_words or plain.lower() in ("yes", "no", "odd") else ""
+    return (
+        " ".join(plain.lower().split()) if is_words or plain.lower() in ("yes", "no", "odd") else ""
+    )
 
 
 @lru_cache(maxsize=1024)

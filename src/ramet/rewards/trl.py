@@ -5,11 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ramet.core.env import is_async
 from ramet.core.errors import BrokenTask
 from ramet.core.score import as_score
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Reward
-from ramet.rewards.calling import episode_of, is_async, settled
+from ramet.rewards.calling import episode_of, settled
 from ramet.rewards.workers import cores
 
 

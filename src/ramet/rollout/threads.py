@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from ramet.rewards.calling import is_async
+from ramet.core.env import is_async
 
 T = TypeVar("T")
 

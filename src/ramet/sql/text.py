@@ -93,7 +93,9 @@ def _from_prose(text: str) -> str | None:
         if text[earliest - 1 : earliest] == "`" and "`" not in text[earliest:start]:
             start = earliest
         rest = text[start:]
-        return _first_statement(rest.partition("`")[0] if text[:start].endswith("`") else rest, prose=True)
+        return _first_statement(
+            rest.partition("`")[0] if text[:start].endswith("`") else rest, prose=True
+        )
     return _first_statement(text) if _STARTS.match(text[:MAX_QUERY_CHARS]) and ";" in text else None
 
 

@@ -54,6 +54,19 @@ class Sql(Section):
     """Your own opening message, with {schema}, {question} and {turns}."""
 
 
+class Penalty(Section):
+    """Taken off the reward. A penalty never changes what counts as success."""
+
+    length: NonNegative = 0.0
+    """For an episode that uses all of its tokens; a shorter one loses less, in proportion."""
+    free_tokens: Annotated[int, Field(ge=0)] = 0
+    """Tokens an episode that cost nothing."""
+    format: NonNegative = 0.0
+    """For a reply that is not one <think> block and then one <answer> block."""
+    pattern: str | None = None
+    """A regular expression that the whole reply must match, in place of those blocks."""
+
+
 class Evaluation(Section):
     """How the model is measured, before, during and after training."""
 
@@ -100,6 +113,8 @@ class Config(Section):
     """Keyword arguments for the environment."""
     reward_options: dict[str, Any] = {}
     """Keyword arguments for the reward."""
+    add_rewards: dict[str, float] = {}
+    """More rewards, each with its weight, as style.py:polite=0.2. They never count as success."""
     db: str | None = None
     """One SQLite database for all tasks."""
     db_root: str | None = None
@@ -120,7 +135,7 @@ class Config(Section):
     date: datetime.date | None = None
     """The date that the chat template sees. By default, the day the run starts."""
     max_turns: Count | None = None
-    """Replies an episode. By default 3 for SQL, and 20 for other environments."""
+    """Replies an episode. By default 3 in a built-in environment, and 20 in your own."""
     max_new_tokens: Count = 256
     """Tokens a reply."""
     ignore_eos: bool = False
@@ -184,4 +199,5 @@ class Config(Section):
     """Repeat a run bit for bit on the same machine. Batches then wait for slow environments."""
 
     sql: Sql = Sql()
+    penalty: Penalty = Penalty()
     evaluation: Evaluation = Evaluation()

@@ -5,7 +5,8 @@ from typing import Any
 from ramet.core.errors import InputError
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Tree
-from ramet.job import Job, broken_tasks
+from ramet.job import Job
+from ramet.sets import evaluation_set
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder, check_free
 from ramet.runs.health import Failures
@@ -18,15 +19,7 @@ def evaluate(job: Job, display: Display, *, every_row: bool) -> dict[str, Any]:
     """On every row of the data, or else on the tasks that training would hold out."""
     check_free(job.config.out)
     rules = job.rules()
-    if every_row:
-        tasks = job.tasks("data")
-    elif job.config.eval_data:
-        tasks = job.tasks("eval_data")
-    else:
-        training, held_out = job.split()
-        tasks = held_out or training
-    tasks = tasks[: job.config.limit]
-    broken_tasks(tasks, rules, "count as failed")
+    tasks = evaluation_set(job, rules.reward, every_row=every_row)
 
     with Sampler(job, rules, tasks) as sampler:
         run = RunFolder(job.config.out, f"eval-{job.name}", dump_config(job.config))

@@ -110,7 +110,7 @@ def _dashed(argument: str) -> str:
 
 
 def _unescaped(value: Any) -> Any:
-    """A shell makes a newline hard to type, so `\\n` stands for one, except in a word like `\\neq`."""
+    """A newline is hard to type, so `\\n` stands for one, except in a word like `\\neq`."""
     if isinstance(value, list):
         return [_unescaped(item) for item in value]
     return re.sub(r"\\n(?![a-z])", "\n", value)

@@ -1,8 +1,6 @@
 """Everything that is read and checked before the model loads: tasks, environment and reward."""
 
 import datetime
-import logging
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,16 +8,15 @@ from typing import Any
 
 from ramet import plugins
 from ramet.config import Config
-from ramet.core.errors import BrokenTask, InputError
+from ramet.core.errors import InputError
 from ramet.core.task import Task
-from ramet.data.split import hold_out, identity
+from ramet.data.split import hold_out
 from ramet.data.tasks import read_tasks
 from ramet.rollout.episode import Rules
 from ramet.settings import load_config
 from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
-
-log = logging.getLogger(__name__)
+from ramet.user_code import IN_MEMORY, name_of
 
 _OBJECTS = ("data", "eval_data", "env", "reward")
 
@@ -38,10 +35,14 @@ class Job:
             for key in _OBJECTS
             if not isinstance(value := options.get(key), str | Path | None)
         }
-        names = {key: plugins.name_of(value) for key, value in objects.items()}
+        names = {key: name_of(value) for key, value in objects.items()}
         config = _completed(load_config(source, {**options, **names}))
         named = source or (None if "data" in objects else config.data) or "run"
         return cls(Path(named).name.partition(".")[0] or "run", config, objects)
+
+    @property
+    def has_own_env(self) -> bool:
+        return self.config.env is not None and self.config.env not in plugins.ENVS
 
     @property
     def with_database(self) -> Config:
@@ -68,12 +69,11 @@ class Job:
         source = self.objects.get(key, getattr(self.config, key))
         if source is None:
             raise InputError(f"give the tasks with --{key.replace('_', '-')} FILE")
-        if isinstance(source, str) and source.startswith(plugins.IN_MEMORY):
+        if isinstance(source, str) and source.startswith(IN_MEMORY):
             raise InputError(f"the run's {key} was a {source}, which no file holds; give it again")
         if isinstance(source, str) and source == "shop":
             return shop_tasks()[key == "eval_data"]
-        own_env = self.config.env is not None and self.config.env not in plugins.ENVS
-        return read_tasks(source, self.config.columns, need_prompt=not own_env)
+        return read_tasks(source, self.config.columns, need_prompt=not self.has_own_env)
 
     def split(self) -> tuple[list[Task], list[Task]]:
         """(training, held out), before `limit` and with nothing dropped."""
@@ -88,65 +88,12 @@ class Job:
         return replace(self, config=self.config.model_copy(update=options))
 
 
-@dataclass(frozen=True)
-class Sets:
-    training: list[Task]
-    validation: list[Task]
-    held_out: list[Task]
-
-
-def training_sets(job: Job, rules: Rules) -> Sets:
-    """No evaluation task is trained on, and no task that its own checker calls broken is used."""
-    config = job.config
-    training, held_out = job.split()
-    if config.eval_data:
-        seen = set(map(identity, held_out))
-        fresh = [task for task in training if identity(task) not in seen]
-        if not fresh:
-            raise InputError("every training task is also in --eval-data, so none is left")
-        if len(fresh) < len(training):
-            log.warning(
-                "%d tasks are also in --eval-data, and are not trained on.",
-                len(training) - len(fresh),
-            )
-        training = fresh
-    training, validation = hold_out(training, config.evaluation.validation, config.hold_out_by)
-    sets = [tasks[: config.limit] for tasks in (training, validation, held_out)]
-    broken = broken_tasks([task for tasks in sets for task in tasks], rules, "are left out")
-    training, validation, held_out = ([t for t in tasks if id(t) not in broken] for tasks in sets)
-    if not training:
-        raise InputError("every training task is broken")
-    if config.evaluation.every and not (validation or held_out):
-        raise InputError("--evaluation.every needs tasks: set --held-out or --eval-data")
-    return Sets(training, validation, held_out)
-
-
-def broken_tasks(tasks: list[Task], rules: Rules, fate: str) -> set[int]:
-    """The ids of the task objects that the reward's `check` rejects. Most of them is an error."""
-    causes: dict[int, tuple[Task, str]] = {}
-    if check := getattr(rules.reward, "check", None):
-        for task in tasks:
-            try:
-                check(task)
-            except BrokenTask as error:
-                causes[id(task)] = task, str(error)
-    if causes:
-        task, cause = next(iter(causes.values()))
-        if len(causes) > len(tasks) / 2:
-            raise InputError(
-                f"{task.origin}: {cause} ({len(causes)} of {len(tasks)} tasks are broken)"
-            )
-        firsts = {cause: task for task, cause in reversed(causes.values())}
-        for cause, count in Counter(cause for _, cause in causes.values()).most_common(3):
-            log.warning("%s: %s (tasks with this fault: %d)", firsts[cause].origin, cause, count)
-        log.warning("%d of %d tasks are broken, and %s.", len(causes), len(tasks), fate)
-    return set(causes)
-
-
 def _completed(config: Config) -> Config:
     """Fill in what follows from the rest, so that the stored config says all of it."""
     has_database = config.db or config.db_root or config.data == "shop"
     env = config.env or ("sql" if has_database or config.reward == "sql" else None)
+    if not env and config.reward in plugins.ENVS and (config.max_turns or 1) > 1:
+        env = config.reward
     reward = config.reward or (env if env in plugins.REWARDS else None)
     db_root = config.db_root
     if reward == "sql" and not has_database and config.data:
@@ -157,7 +104,7 @@ def _completed(config: Config) -> Config:
             "env": env,
             "reward": reward,
             "db_root": db_root,
-            "max_turns": config.max_turns or {None: 1, "sql": 3}.get(env, 20),
+            "max_turns": config.max_turns or (3 if env in plugins.ENVS else 20 if env else 1),
             "date": config.date or datetime.date.today(),
         }
     )

@@ -1,28 +1,27 @@
-"""Turning `--env` and `--reward` into objects: a built-in name, `module:name` or `file.py:name`."""
+"""Turning `--env` and `--reward` into objects: built-in ones, and the user's own."""
 
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from ramet import rewards
 from ramet.config import Config
 from ramet.core.env import Env, SingleTurn
-from ramet.core.errors import InputError, describe, suggest
-from ramet.core.tree import Reward
+from ramet.core.errors import InputError, describe
+from ramet.core.score import Score
+from ramet.core.task import Task
+from ramet.core.tree import Episode, Reward
+from ramet.envs.answer import AnswerEnv
 from ramet.envs.sql import SqlEnv
+from ramet.rewards.math import find_answer
+from ramet.rewards.numbers import final_number
 from ramet.rewards.sql import SqlReward
+from ramet.rewards.trl import as_reward, is_trl_style
 from ramet.sql.catalog import Catalog
 from ramet.sql.database import Limits
 from ramet.sql.schema import SchemaView
-
-IN_MEMORY = "python object: "
-"""How a stored config names something that was passed from a script and cannot be imported."""
+from ramet.user_code import load_object
 
 
 def _sql_env(config: Config) -> Callable[[], Env]:
@@ -47,9 +46,16 @@ def _sql_env(config: Config) -> Callable[[], Env]:
     )
 
 
-def _sql_reward(config: Config) -> Reward:
+def _answer_env(has_answer: Callable[[str], bool], config: Config) -> Callable[[], Env]:
+    options = {"end_on_answer": True} | config.env_options
+    if len(options) > 1 or not isinstance(options["end_on_answer"], bool):
+        raise InputError(f"--env-options: {config.env} takes only end_on_answer=true or false")
+    return partial(AnswerEnv, has_answer, config.max_turns or 1, **options)
+
+
+def _sql_reward(config: Config, options: dict[str, Any]) -> Reward:
     sql = config.sql
-    if config.reward_options:
+    if options:
         raise InputError("--reward-options: the SQL reward takes its options as --sql.NAME")
     return SqlReward(
         config.db,
@@ -65,8 +71,17 @@ def _sql_reward(config: Config) -> Reward:
     )
 
 
-ENVS: dict[str, Callable[[Config], Callable[[], Env]]] = {"sql": _sql_env}
-REWARDS: dict[str, Callable[[Config], Reward]] = {"sql": _sql_reward}
+ENVS: dict[str, Callable[[Config], Callable[[], Env]]] = {
+    "gsm8k": partial(_answer_env, lambda reply: final_number(reply).marked),
+    "math": partial(_answer_env, lambda reply: find_answer(reply)[1]),
+    "sql": _sql_env,
+}
+REWARDS: dict[str, Callable[[Config, dict[str, Any]], Reward]] = {
+    "gsm8k": lambda _, options: _made("--reward-options", rewards.Gsm8kReward, options),
+    "math": lambda _, options: _made("--reward-options", rewards.MathReward, options),
+    "ifeval": lambda _, options: _made("--reward-options", rewards.IfEvalReward, options),
+    "sql": _sql_reward,
+}
 
 
 def make_env(config: Config, given: Any = None) -> Callable[[], Env]:
@@ -84,71 +99,46 @@ def make_env(config: Config, given: Any = None) -> Callable[[], Env]:
 
 
 def make_reward(config: Config, given: Any = None) -> Reward | None:
-    if config.reward is None:
-        return None
-    if given is None and config.reward in REWARDS:
-        return REWARDS[config.reward](config)
-    function = given or load_object("--reward", config.reward, REWARDS)
-    label, options = f"--reward {config.reward}", config.reward_options
+    """`--reward`, with whatever `--add-rewards` and the penalties add to it."""
+    main = None
+    if config.reward:
+        main = _reward("--reward", config.reward, config, config.reward_options, given)
+    terms: dict[str, tuple[float, Reward]] = {}
+    for spec, weight in config.add_rewards.items():
+        name = spec.rpartition(":")[2]
+        name = spec if name in (*terms, "reward") else name
+        terms[name] = weight, _reward("--add-rewards", spec, config, {})
+    penalty = config.penalty
+    if penalty.length:
+        limit = config.max_new_tokens * (config.max_turns or 1)
+        if penalty.free_tokens >= limit:
+            raise InputError(f"--penalty.free-tokens must be under an episode's {limit} tokens")
+        terms["length_penalty"] = penalty.length, rewards.length_penalty(penalty.free_tokens, limit)
+    if penalty.format:
+        terms["format_penalty"] = penalty.format, rewards.format_penalty(penalty.pattern)
+    elif penalty.pattern is not None:
+        raise InputError("--penalty.pattern needs --penalty.format, the size of the penalty")
+    return rewards.weighted(reward=(1.0, main or _env_verdict), **terms) if terms else main
+
+
+def _env_verdict(task: Task, episode: Episode) -> Score:
+    """Stands first in a sum where only the environment pays, so that shaping is never success."""
+    return Score(0.0, episode.success)
+
+
+def _reward(
+    flag: str, spec: str, config: Config, options: dict[str, Any], given: Any = None
+) -> Reward:
+    if given is None and spec in REWARDS:
+        return REWARDS[spec](config, options)
+    function, label = given or load_object(flag, spec, REWARDS), f"{flag} {spec}"
     if isinstance(function, type):
         function, options = _made(label, function, options), {}
     if not callable(function):
         raise InputError(f"{label}: give a function of (task, episode)")
+    if is_trl_style(function):
+        return as_reward(partial(function, **options))
     return _bound(label, function, ("task", "episode"), options)
-
-
-def name_of(thing: Any) -> str:
-    """How to find `thing` again, if it can be imported without running the user's script."""
-    name = getattr(thing, "__qualname__", type(thing).__name__)
-    module = sys.modules.get(getattr(thing, "__module__", ""))
-    if module and module.__name__ != "__main__" and getattr(module, name, None) is thing:
-        file = getattr(module, "__file__", None)
-        return f"{file if file and not module.__package__ else module.__name__}:{name}"
-    return IN_MEMORY + name
-
-
-def load_object(flag: str, spec: str, built_in: Iterable[str]) -> Any:
-    if spec.startswith(IN_MEMORY):
-        raise InputError(f"{flag} was a {spec}, which no file holds; give it again")
-    where, colon, name = spec.rpartition(":")
-    if not colon:
-        raise InputError(
-            f"{flag} {spec}: use {', '.join(built_in)}, module:name or file.py:name."
-            f"{suggest(spec, built_in)}"
-        )
-    if where.endswith(".py") and not Path(where).is_file():
-        raise InputError(f"{flag} {spec}: {where} does not exist")
-    try:
-        module = _import_file(Path(where).resolve()) if where.endswith(".py") else _import(where)
-    except Exception as error:
-        raise InputError(f"{flag} {spec}: importing it failed: {describe(error)}") from error
-    if not hasattr(module, name):
-        raise InputError(f"{flag} {spec}: {where} has no {name!r}.{suggest(name, vars(module))}")
-    return getattr(module, name)
-
-
-def _import(name: str) -> ModuleType:
-    # As `python -m` does. An installed command does not look in the working folder by itself.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Once for each version of the file, so that an environment and a reward in it share state."""
-    name = f"ramet_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
 
 
 def _made(label: str, kind: Callable[..., Any], options: dict[str, Any]) -> Any:

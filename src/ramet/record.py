@@ -14,7 +14,8 @@ from ramet.core.store import FORMAT
 from ramet.core.task import Task
 from ramet.core.tree import Tree
 from ramet.evaluation import measure
-from ramet.job import Job, Sets
+from ramet.job import Job
+from ramet.sets import Sets
 from ramet.learn.batch import Batch
 from ramet.learn.schedule import Schedule
 from ramet.runs.display import Display, clock, percent

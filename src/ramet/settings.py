@@ -97,12 +97,18 @@ def _section(schema: type[BaseModel], key: object) -> type[BaseModel] | None:
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make absolute each path that exists under `folder`. Anything else is a name, and stays."""
+
+    def absolute(value: str, is_code: bool) -> str:
+        file, colon, name = value.rpartition(":") if is_code else (value, "", "")
+        path = folder / Path(file).expanduser()
+        return f"{path.resolve()}{colon}{name}" if file and path.exists() else value
+
     anchored = dict(values)
     for key in (*_PATHS, *_CODE):
         if isinstance(value := values.get(key), str) and value != "shop":
-            file, colon, name = value.rpartition(":") if key in _CODE else (value, "", "")
-            if file and (path := folder / Path(file).expanduser()).exists():
-                anchored[key] = f"{path.resolve()}{colon}{name}"
+            anchored[key] = absolute(value, key in _CODE)
+    if added := values.get("add_rewards"):
+        anchored["add_rewards"] = {absolute(spec, True): weight for spec, weight in added.items()}
     return anchored
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from ramet.config import Config
 from ramet.core.errors import InputError
 from ramet.data.split import batches
-from ramet.job import Job, Sets, training_sets
+from ramet.job import Job
+from ramet.sets import Sets, training_sets
 from ramet.learn.batch import make_batch
 from ramet.learn.credit import grpo
 from ramet.learn.learner import Learner
@@ -23,7 +24,7 @@ from ramet.sampler import Sampler
 def train(job: Job, display: Display) -> dict[str, Any]:
     job = _checked(job)
     rules = job.rules()
-    sets = training_sets(job, rules)
+    sets = training_sets(job, rules.reward)
     with Sampler(job, rules, sets.training + sets.validation + sets.held_out) as sampler:
         record = Record(job, sets, sampler, display)
         try:

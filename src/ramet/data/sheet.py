@@ -64,7 +64,7 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[s
 
 
 def _find_header(lines: list[str], expected: set[str]) -> tuple[int, str] | None:
-    """The line and delimiter that give the most expected names; failing that, the first wide line."""
+    """The line and delimiter that give the most expected names, or else the first wide line."""
     best, found = (0, False), None
     for number, line in enumerate(lines):
         if re.fullmatch(r'"?sep=.?"?\s*', line):

@@ -14,7 +14,8 @@ _SEPARATOR = r"(?:,|\{,\}|,\\!|\\,|[\u00a0\u2009\u202f])"
 _UNSIGNED = rf"(?:\d{{1,3}}(?:{_SEPARATOR}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)}%])[-\u2212](?:\\?[$€£])?)?(?:"
-    rf"(?:(?P<whole>\d+) ?)?\\[dt]?frac\{{(?P<top>-?(?:{_UNSIGNED}))\}}\{{(?P<bottom>{_UNSIGNED})\}}"
+    r"(?:(?P<whole>\d+) ?)?"
+    rf"\\[dt]?frac\{{(?P<top>-?(?:{_UNSIGNED}))\}}\{{(?P<bottom>{_UNSIGNED})\}}"
     # Not the digit of a name or a unit, as in H2O or m^2.
     rf"|(?<![A-Za-z\d^_])(?<!\^\{{)(?P<plain>{_UNSIGNED})"
     rf"(?:/(?P<over>{_UNSIGNED})|[eE](?P<power>[-+]?\d{{1,2}})(?!\d))?)"

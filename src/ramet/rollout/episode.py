@@ -71,14 +71,15 @@ async def play(task: Task, rules: Rules, policy: Policy, env_seed: int, seed: in
             last.closing = inputs
             finished = step.done and not step.truncated and last.finish != "length"
             last.status = "done" if finished else "truncated"
+            last.score = total(scores)
             if rules.reward:
                 culprit = "the reward"
                 scores.append(as_score(await call(rules.reward, task, Episode(tree.turns))))
-            last.score = total(scores)
+                last.score = total(scores)
         except Exception as error:
             if not tree.turns:
                 tree.add(Turn(inputs=task.messages))
-            tree.turns[-1].status = "failed"
+            tree.turns[-1].status, tree.turns[-1].score = "failed", None
             tree.turns[-1].error = f"{culprit} failed: {describe(error)}"
         finally:
             if close := getattr(env, "close", None):

@@ -53,8 +53,12 @@ class Loop:
         self._thread = threading.Thread(target=self._spin, name="ramet-loop", daemon=True)
         self._thread.start()
 
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """From any thread."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future = self.start(coroutine)
         future.add_done_callback(lambda _: self.caller.stop())
         self.caller.serve()
         return future.result()

@@ -58,7 +58,7 @@ class RunFolder:
         shutil.rmtree(old, ignore_errors=True)
 
     def discard(self) -> None:
-        """Undo a run that bad input stopped before it did anything, so that `--out` is free again."""
+        """Undo a run that bad input stopped before it did anything, which frees `--out` again."""
         for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl"):
             (self.path / name).unlink(missing_ok=True)
         for name in ("trees", "checkpoints"):

@@ -1,4 +1,4 @@
-"""Whether two results are the same, by one of three rules. Each returns how they differ, or None."""
+"""Whether two results are the same, by one of three rules. Each says how they differ, or None."""
 
 import math
 import re

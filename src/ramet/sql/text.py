@@ -100,7 +100,7 @@ def _from_prose(text: str) -> str | None:
 
 
 def _first_statement(text: str, *, prose: bool = False) -> str:
-    """Up to the first semicolon. In prose, also up to a fence, or a new paragraph that is not SQL."""
+    """Up to the first semicolon. In prose, also up to a fence or a paragraph that is not SQL."""
     text = text.strip()[: MAX_QUERY_CHARS + 1]
     end = 0
     for found in tokens(text):

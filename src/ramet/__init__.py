@@ -3,7 +3,7 @@
 The names here and in `ramet.rewards` are the public API. The other modules may change.
 """
 
-from ramet.api import ask, evaluate, train
+from ramet.api import ask, check, evaluate, score, train
 from ramet.core.env import Env, Step
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.message import Message
@@ -27,8 +27,10 @@ __all__ = [
     "Tree",
     "Turn",
     "ask",
+    "check",
     "evaluate",
     "read_tasks",
     "read_trees",
+    "score",
     "train",
 ]

@@ -1,8 +1,10 @@
 """What the commands do, as functions. Options are the flags' names, with underscores.
 
-Heavy imports wait until they are needed, so `import ramet` does not load torch.
+Heavy imports wait until they are needed, so `import ramet` does not load torch, and most bad
+input is refused before the seconds that torch takes to load.
 """
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,14 @@ def train(
     """
     from ramet.job import Job
     from ramet.runs.display import Display
+    from ramet.sets import training_sets
 
-    job = Job.load(source, options)
+    job = Job.load(source, options).for_training()
+    rules = job.rules()
+    sets = training_sets(job, rules.reward)
     from ramet import training
 
-    return training.train(job, Display(quiet))
+    return training.train(job, rules, sets, Display(quiet))
 
 
 def evaluate(
@@ -32,11 +37,14 @@ def evaluate(
     """Measure a model on every row of `data` if that is given, or else on the held-out tasks."""
     from ramet.job import Job
     from ramet.runs.display import Display
+    from ramet.sets import evaluation_set
 
     job = Job.load(source, options)
+    rules = job.rules()
+    tasks = evaluation_set(job, rules.reward, every_row="data" in options)
     from ramet import evaluation
 
-    return evaluation.evaluate(job, Display(quiet), every_row="data" in options)
+    return evaluation.evaluate(job, rules, tasks, Display(quiet))
 
 
 def ask(
@@ -54,3 +62,34 @@ def ask(
     from ramet import evaluation
 
     return evaluation.ask(job, question, task_data or {})
+
+
+def score(
+    source: str | Path | Iterable[Any],
+    /,
+    *,
+    workers: int | None = None,
+    by: Sequence[str] = (),
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score each row's `response`, or a stored run's episodes, and return the summary.
+
+    With `out`, every row is written there again with its verdict. This never imports torch.
+    """
+    from ramet.runs.display import Display
+    from ramet.scoring.score import score
+
+    by = [by] if isinstance(by, str) else by
+    return score(source, options, Display(quiet), workers=workers, by=by)
+
+
+def check(
+    source: str | Path | None = None, /, *, quiet: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Try the data, environment and reward with no weights. The report's `ok` is the verdict."""
+    from ramet.checking import check
+    from ramet.job import Job
+    from ramet.runs.display import Display
+
+    return check(Job.load(source, options), Display(quiet))

@@ -15,6 +15,10 @@ from ramet.runs.display import console, printable
 from ramet.settings import RECIPES, recipes
 
 _SOURCE = "A recipe's name, a TOML file, or a run's folder. Flags override it."
+_SCORING = (
+    *("reward", "reward_options", "add_rewards", "penalty", "columns", "step_timeout"),
+    *("db", "db_root", "match", "sql", "max_new_tokens"),
+)
 
 
 def train(arguments: list[str]) -> None:
@@ -58,6 +62,33 @@ def ask(arguments: list[str]) -> None:
         print(printable("\n\n".join(message["content"].strip() for message in after_prompt)))
 
 
+def score(arguments: list[str]) -> None:
+    """Score replies that you already have, or a stored run again."""
+    parser = Parser("score FILE | RUN", "Score each row's `response`, or a run's episodes.")
+    parser.add_argument("source", metavar="FILE", help="Tasks with a response column, or a run.")
+    parser.add_argument("--out", metavar="FILE", help="Write each row, with its verdict, as JSONL.")
+    parser.add_argument("--by", nargs="+", default=[], metavar="COLUMN", help="Also sum up by these.")
+    parser.add_argument("--workers", type=int, metavar="N", help="Rows that are judged at once.")
+    parser.add_argument("--limit", metavar="N", help="Score only the first N rows.")
+    parser.add_argument("--model", help="The tokenizer for responses that are token ids.")
+    parser.add_options(_SCORING)
+    args, options = parser.read(arguments)
+    options |= {k: v for k in ("out", "by", "workers", "limit", "model") if (v := vars(args)[k]) is not None}
+    _run(args.json, lambda: ramet.score(args.source, **options))
+
+
+def check(arguments: list[str]) -> None:
+    """Try your data, environment and reward before any model loads."""
+    about = "Try the data, environment and reward. It takes what `ramet train` takes."
+    parser = Parser("check [RECIPE | run.toml]", about)
+    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
+    parser.add_options()
+    args, options = parser.read(arguments)
+    report = _run(args.json, lambda: ramet.check(args.source, **options))
+    if failed := [name for name, found in report["checks"].items() if found["level"] == "problem"]:
+        raise InputError(f"these checks found a problem: {', '.join(failed)}")
+
+
 def list_recipes(arguments: list[str]) -> None:
     """List the built-in recipes, or print one."""
     parser = Parser("recipes [NAME]", "List the built-in recipes, or print one.")
@@ -77,6 +108,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train,
     "eval": evaluate,
     "ask": ask,
+    "score": score,
+    "check": check,
     "recipes": list_recipes,
 }
 
@@ -116,12 +149,13 @@ def _say(text: str, style: str) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
 
 
-def _run(as_json: bool, command: Callable[[], dict[str, Any]]) -> None:
+def _run(as_json: bool, command: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     # Whatever a user's reward prints must not spoil the JSON.
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         summary = command()
     if as_json:
         print(json.dumps(summary))
+    return summary
 
 
 def _overview() -> str:

@@ -6,7 +6,7 @@ from ramet.core.errors import InputError
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Tree
 from ramet.job import Job
-from ramet.sets import evaluation_set
+from ramet.rollout.episode import Rules
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder, check_free
 from ramet.runs.health import Failures
@@ -15,12 +15,8 @@ from ramet.sampler import Sampler
 from ramet.settings import dump_config
 
 
-def evaluate(job: Job, display: Display, *, every_row: bool) -> dict[str, Any]:
-    """On every row of the data, or else on the tasks that training would hold out."""
+def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dict[str, Any]:
     check_free(job.config.out)
-    rules = job.rules()
-    tasks = evaluation_set(job, rules.reward, every_row=every_row)
-
     with Sampler(job, rules, tasks) as sampler:
         run = RunFolder(job.config.out, f"eval-{job.name}", dump_config(job.config))
         display.say(f"{sampler}; {len(tasks):,} tasks")

@@ -13,6 +13,7 @@ from ramet.core.task import Task
 from ramet.data.split import hold_out
 from ramet.data.tasks import read_tasks
 from ramet.rollout.episode import Rules
+from ramet.runs.folder import check_free
 from ramet.settings import load_config
 from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
@@ -64,14 +65,17 @@ class Job:
             config.step_timeout,
         )
 
-    def tasks(self, key: str) -> list[Task]:
-        """Every task of `data` or `eval_data`."""
+    def source(self, key: str) -> Any:
+        """Where the tasks of `data` or `eval_data` are."""
         source = self.objects.get(key, getattr(self.config, key))
         if source is None:
             raise InputError(f"give the tasks with --{key.replace('_', '-')} FILE")
         if isinstance(source, str) and source.startswith(IN_MEMORY):
             raise InputError(f"the run's {key} was a {source}, which no file holds; give it again")
-        if isinstance(source, str) and source == "shop":
+        return source
+
+    def tasks(self, key: str) -> list[Task]:
+        if isinstance(source := self.source(key), str) and source == "shop":
             return shop_tasks()[key == "eval_data"]
         return read_tasks(source, self.config.columns, need_prompt=not self.has_own_env)
 
@@ -83,6 +87,22 @@ class Job:
         if config.data == "shop" and config.held_out:
             return shop_tasks()
         return hold_out(self.tasks("data"), config.held_out, config.hold_out_by)
+
+    def for_training(self) -> "Job":
+        """Refuses settings that cannot train, and settles how long the run is."""
+        config = self.config
+        check_free(config.out)
+        if config.temperature == 0 or config.top_k == 1:
+            raise InputError("greedy samples have no policy gradient: raise --temperature or --top-k")
+        if config.group_size < 2:
+            raise InputError("--group-size must be at least 2, as GRPO compares a task's episodes")
+        if config.evaluation.patience and not config.evaluation.every:
+            raise InputError("--evaluation.patience needs --evaluation.every")
+        if config.deterministic and config.minutes and not (config.steps or config.epochs):
+            raise InputError("--deterministic needs --steps or --epochs, as the clock does not repeat")
+        if config.deterministic and config.minutes:
+            return self.changed(minutes=None)
+        return self if config.steps or config.epochs or config.minutes else self.changed(epochs=1)
 
     def changed(self, **options: Any) -> "Job":
         return replace(self, config=self.config.model_copy(update=options))

@@ -1,7 +1,6 @@
 """The renderer for a config, and a look at the opening prompts. Neither needs the weights."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from ramet import plugins
@@ -11,10 +10,11 @@ from ramet.core.message import Message
 from ramet.core.task import Task
 from ramet.data.text import open_text
 from ramet.model.load import configured_end_ids, context_limit, load_tokenizer
-from ramet.rollout.episode import Rules, opening
+from ramet.rollout.episode import Rules
 from ramet.rollout.policy import ContextFull
 from ramet.rollout.renderer import Renderer
-from ramet.rollout.threads import Loop, UserCode
+from ramet.rollout.threads import Loop
+from ramet.rollout.probe import reset_once
 
 _LONGEST_TOKEN = 256
 
@@ -45,18 +45,6 @@ def make_renderer(config: Config) -> tuple[Renderer, int]:
     if limit and config.max_context and config.max_context > limit:
         raise InputError(f"--max-context {config.max_context} is past the model's {limit:,} tokens")
     return renderer, config.max_context or limit or 2**15
-
-
-async def reset_once(rules: Rules, task: Task, seed: int = 0) -> list[Message]:
-    call, env = UserCode(rules.step_timeout), None
-    try:
-        env = await call(rules.make_env)
-        return opening(task, await call(env.reset, task, seed))
-    finally:
-        if close := getattr(env, "close", None):
-            with suppress(Exception):
-                await call(close)
-        call.close()
 
 
 def openings(

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 from ramet.config import Config
-from ramet.core.errors import InputError
 from ramet.data.split import batches
 from ramet.job import Job
-from ramet.sets import Sets, training_sets
+from ramet.sets import Sets
 from ramet.learn.batch import make_batch
 from ramet.learn.credit import grpo
 from ramet.learn.learner import Learner
@@ -17,14 +16,11 @@ from ramet.learn.optimizer import Optimizer
 from ramet.learn.schedule import Schedule
 from ramet.record import Record, uninterrupted
 from ramet.runs.display import Display
-from ramet.runs.folder import check_free
+from ramet.rollout.episode import Rules
 from ramet.sampler import Sampler
 
 
-def train(job: Job, display: Display) -> dict[str, Any]:
-    job = _checked(job)
-    rules = job.rules()
-    sets = training_sets(job, rules.reward)
+def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any]:
     with Sampler(job, rules, sets.training + sets.validation + sets.held_out) as sampler:
         record = Record(job, sets, sampler, display)
         try:
@@ -85,19 +81,3 @@ def _schedule(config: Config, tasks: int) -> Schedule:
     by_epochs = config.epochs and math.ceil(config.epochs * tasks / config.tasks_per_step)
     steps = min(filter(None, (config.steps, by_epochs)), default=None)
     return Schedule(steps, config.minutes and config.minutes * 60)
-
-
-def _checked(job: Job) -> Job:
-    config = job.config
-    check_free(config.out)
-    if config.temperature == 0 or config.top_k == 1:
-        raise InputError("greedy samples have no policy gradient: raise --temperature or --top-k")
-    if config.group_size < 2:
-        raise InputError("--group-size must be at least 2, as GRPO compares a task's episodes")
-    if config.evaluation.patience and not config.evaluation.every:
-        raise InputError("--evaluation.patience needs --evaluation.every")
-    if config.deterministic and config.minutes and not (config.steps or config.epochs):
-        raise InputError("--deterministic needs --steps or --epochs, as the clock does not repeat")
-    if config.deterministic and config.minutes:
-        return job.changed(minutes=None)
-    return job if config.steps or config.epochs or config.minutes else job.changed(epochs=1)

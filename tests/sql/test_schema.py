@@ -23,7 +23,7 @@ def test_a_subset_of_tables_with_notes(db):
 
 
 def test_a_misspelt_table_is_named(db):
-    with pytest.raises(InputError, match="no 'pet'. Did you mean 'pets'"):
+    with pytest.raises(InputError, match=r"no 'pet'\. Did you mean 'pets'"):
         SchemaView(tables=["pet"]).describe(db, strict=True)
 
 

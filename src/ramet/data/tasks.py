@@ -33,22 +33,33 @@ def read_tasks(
     `columns` maps ramet's names to the source's own: `{"prompt": "Frage"}`. The first bad row
     raises `InputError`, which names it.
     """
+    tasks = []
+    for task in scan_tasks(source, columns, need_prompt):
+        if isinstance(task, str):
+            raise InputError(task)
+        tasks.append(task)
+    return tasks
+
+
+def scan_tasks(
+    source: str | Path | Iterable[Any], columns: Mapping[str, str] | None, need_prompt: bool
+) -> Iterator[Task | str]:
+    """For each row its task, or else what is wrong with it."""
     name = str(source) if isinstance(source, str | Path) else "the data"
-    tasks: list[Task] = []
-    empty = 0
+    count = empty = 0
     for row in rows_of(source, columns):
         if row.value == []:
             empty += 1
             continue
         try:
-            tasks.append(to_task(row, len(tasks), columns, need_prompt=need_prompt))
+            yield to_task(row, count, columns, need_prompt=need_prompt)
         except ValueError as error:
-            raise InputError(f"{row.origin}: {error}") from error
+            yield f"{row.origin}: {error}"
+        count += 1
     if empty:
         log.warning("%s: %d lines are empty lists, which hold no task.", name, empty)
-    if not tasks:
+    if not count:
         raise InputError(f"{name} holds no tasks")
-    return tasks
 
 
 def rows_of(source: str | Path | Iterable[Any], columns: Mapping[str, str] | None) -> Iterator[Row]:

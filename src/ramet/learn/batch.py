@@ -24,7 +24,7 @@ class Sample:
 class Batch:
     samples: list[Sample]
     tokens: int
-    """The loss's denominator: every token that gets loss, those left out for a zero advantage too."""
+    """The denominator: every token that gets loss, those left out for a zero advantage too."""
     tokens_flat: int = 0
     """What a trainer with one row an episode would compute, before any padding."""
 

@@ -58,9 +58,7 @@ async def play(task: Task, rules: Rules, policy: Policy, env_seed: int, seed: in
                 tree.add(turn)
 
                 culprit = "the environment"
-                step = await call(env.step, dict(turn.message or {}))
-                if not isinstance(step, Step):
-                    raise TypeError(f"step() must return a ramet.Step, not {step!r:.80}")
+                step = checked(await call(env.step, dict(turn.message or {})))
                 scores.append(as_score(step.reward))
                 turn.reward = scores[-1].value
                 inputs = _observed(step, rules.max_observation_chars)
@@ -96,6 +94,12 @@ def opening(task: Task, observation: object) -> list[Message]:
     if not messages:
         raise ValueError("the task has no prompt, and reset() returned no opening messages")
     return messages
+
+
+def checked(step: object) -> Step:
+    if not isinstance(step, Step):
+        raise TypeError(f"step() must return a ramet.Step, not {step!r:.80}")
+    return step
 
 
 def _observed(step: Step, limit: int) -> list[Message]:

@@ -1,6 +1,7 @@
 """What a run shows on stderr: a line a step, and a live bar where there is a terminal."""
 
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -60,10 +61,10 @@ class Display:
         self._console.print(printable(text), style=style, soft_wrap=True)
 
     @contextmanager
-    def bar(self, label: str) -> Iterator[Callable[[float, str], None]]:
+    def bar(self, label: str, total: float | None = 1.0) -> Iterator[Callable[[float, str], None]]:
         """Yields a function of the share that is done and a note. Bars may nest."""
         outermost = not self._bars.tasks
-        bar = self._bars.add_task(label, total=1.0, note="")
+        bar = self._bars.add_task(label, total=total, note="")
         if outermost:
             self._bars.start()
         try:
@@ -72,6 +73,20 @@ class Display:
             self._bars.remove_task(bar)
             if outermost and not self._bars.disable:
                 self._bars.stop()
+
+    @contextmanager
+    def counter(self, label: str) -> Iterator[Callable[[int], None]]:
+        """For a stream, whose length is not known. Yields a function of the rows so far."""
+        with self.bar(label, total=None) as progress:
+            due = 0.0
+
+            def count(rows: int) -> None:
+                nonlocal due
+                if (now := time.monotonic()) > due:
+                    due = now + 0.25
+                    progress(0, f"{rows:,} rows")
+
+            yield count
 
     def step(self, row: Mapping[str, Any], left: float) -> str:
         """Print a training row, and return a shorter note for the bar."""
@@ -118,6 +133,42 @@ class Display:
                 verdict = "failed" if episode.error else "right" if episode.success else "wrong"
                 style = "green" if episode.success else None
                 self.say(f"  {stage:<6} {verdict:<6} {_one_line(episode.reply)}", style)
+
+    def scores(self, summary: Mapping[str, Any]) -> None:
+        """What `ramet score` found."""
+        for column, groups in summary.get("by", {}).items():
+            rows = [
+                [value, f"{g['rows']:,}", percent(g["success"]), _between(g["success_interval"])]
+                for value, g in groups.items()
+            ]
+            if rows:
+                self._console.print(table([column, "rows", "success", "95% interval"], rows), "")
+        means = {"reward": summary["reward"]} | {f"  {k}": v for k, v in summary["parts"].items()}
+        intervals = [summary["reward_interval"], *summary["part_intervals"].values()]
+        rows = [["success", percent(summary["success"]), _between(summary["success_interval"])]] + [
+            [name, f"{mean:.3f}", _between(interval, "{:.3f}".format)]
+            for (name, mean), interval in zip(means.items(), intervals, strict=True)
+        ]
+        self._console.print(table(["", "mean", "95% interval"], rows))
+        failed = f"; {summary['failed']:,} could not be judged" if summary["failed"] else ""
+        written = f" Written to {summary['out']}" if summary["out"] else ""
+        self.say(f"\n{summary['rows']:,} rows in {summary['seconds']:.1f} s{failed}.{written}")
+
+    def quote(self, title: str, text: str, limit: int = 4000) -> None:
+        if len(text) > limit:
+            text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
+        self.say(f"\n{title}:", "bold")
+        self.say("\n".join(f"  | {line}" for line in text.split("\n")) + "\n")
+
+    def finding(self, name: str, level: str, text: str, examples: Sequence[str]) -> None:
+        """One line of `ramet check`."""
+        self.say(f"{level:<8} {name:<12} {text}", {"warning": "yellow", "problem": "red"}.get(level))
+        for example in examples:
+            self.say(f"{'':<21} {_one_line(example, 400)}")
+
+
+def _between(interval: Sequence[float] | None, shown: Callable[[float], str] = percent) -> str:
+    return " to ".join(map(shown, interval)) if interval else "-"
 
 
 def _one_line(text: str, limit: int = 160) -> str:

@@ -15,6 +15,7 @@ def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
     scores = [episode.score for episode in episodes if episode.score]
     turns = [turn for tree in trees for turn in tree.turns]
     success = _mean(episode.success for episode in episodes)
+    names = dict.fromkeys(name for score in scores for name in score.parts)
     summary = {
         "episodes": sum(map(len, groups)),
         "failed": sum(map(len, groups)) - len(episodes),
@@ -24,15 +25,23 @@ def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
         # Samples of one task are not independent, so the interval counts tasks.
         "success_interval": None if success is None else wilson(success, len(judged)),
         "solved": _mean(any(episode.success for episode in group) for group in judged),
-        "parts": {
-            name: fmean(score.parts.get(name, 0.0) for score in scores)
-            for name in sorted({name for score in scores for name in score.parts})
-        },
+        "parts": pooled({n: fmean(score.parts.get(n, 0.0) for score in scores) for n in names}),
         "turns": _mean(len(episode.turns) for episode in episodes),
         "tokens_sampled": sum(len(turn.sampled_ids) for turn in turns),
         "entropy": _mean(entropy for turn in turns for entropy in turn.entropies),
     }
     return summary | ({"by": {column: _by(trees, column) for column in by}} if by else {})
+
+
+def pooled(means: dict[str, float]) -> dict[str, float]:
+    """IFEval's counts become its instruction-level accuracy, a share of all instructions."""
+    counts = ("instructions", "followed_strict", "followed_loose")
+    if not (means.keys() >= set(counts) and means["instructions"]):
+        return means
+    return {name: mean for name, mean in means.items() if name not in counts} | {
+        f"instruction_level_{kind}": means[f"followed_{kind}"] / means["instructions"]
+        for kind in ("strict", "loose")
+    }
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:

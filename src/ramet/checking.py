@@ -1,0 +1,213 @@
+"""`ramet check`: try the data, the environment and the reward, with no model weights."""
+
+import asyncio
+import statistics
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
+
+from ramet import plugins
+from ramet.core.errors import InputError, describe
+from ramet.core.message import Message
+from ramet.core.score import Score
+from ramet.core.task import Task
+from ramet.data.split import identity
+from ramet.data.tasks import scan_tasks
+from ramet.job import Job
+from ramet.rewards.gold import gold_column
+from ramet.rewards.workers import cores
+from ramet.rollout.probe import reset_once, try_reply
+from ramet.rollout.threads import Loop
+from ramet.runs.display import Display
+
+T = TypeVar("T")
+Level = Literal["ok", "note", "warning", "problem"]
+
+OWN_CODE_TASKS = 50
+"""A user's code may be slow or cost money, so without --limit it is tried on this many tasks."""
+_EXAMPLES = 5
+
+
+@dataclass
+class Finding:
+    level: Level
+    text: str
+    examples: list[str] = field(default_factory=list)
+
+
+def check(job: Job, display: Display) -> dict[str, Any]:
+    """The report has `ok`, the first `prompt`, and a finding for each check."""
+    with closing(Loop()) as loop:
+        return _Check(job, display, loop).run()
+
+
+class _Check:
+    def __init__(self, job: Job, display: Display, loop: Loop) -> None:
+        self.job, self.display, self.loop = job, display, loop
+        self.config, self.rules = job.config, job.rules()
+        self.findings: dict[str, Finding] = {}
+        self.prompt: str | None = None
+
+    def run(self) -> dict[str, Any]:
+        tasks = self._tasks()
+        config = self.config
+        built_in = {config.reward, *config.add_rewards} <= {None, *plugins.REWARDS}
+        limit = config.limit or (None if built_in and not self.job.has_own_env else OWN_CODE_TASKS)
+        # Spread out, as files are often sorted by topic or by database.
+        tried = tasks[:: max(1, len(tasks) // limit)][:limit] if limit else tasks
+        self._lengths(self._resets(tried))
+        self._gold(tried)
+        self._empty(tried)
+        return {
+            "ok": all(finding.level != "problem" for finding in self.findings.values()),
+            "tasks": len(tasks),
+            "tried": len(tried),
+            "prompt": self.prompt,
+            "checks": {name: vars(finding) for name, finding in self.findings.items()},
+        }
+
+    def _tasks(self) -> list[Task]:
+        bad: list[str] = []
+        for key in ("data", "eval_data")[: 2 if self.config.eval_data else 1]:
+            if not isinstance(source := self.job.source(key), str) or source != "shop":
+                rows = list(scan_tasks(source, self.config.columns, not self.job.has_own_env))
+                bad += [row for row in rows if isinstance(row, str)]
+                if not (good := [row for row in rows if isinstance(row, Task)]):
+                    raise InputError(bad[-len(rows)])
+                self.job = replace(self.job, objects={**self.job.objects, key: good})
+        training, held_out = self.job.split()
+        counts = f"{len(training):,} to train on and {len(held_out):,} held out"
+        self._note("tasks", counts, bad, "problem", f"{counts}; bad rows")
+
+        seen, firsts = {identity(task): task for task in held_out}, dict[str, Task]()
+        shared = [
+            f"{task.origin} is also {seen[key].origin}"
+            for task in training
+            if (key := identity(task)) in seen
+        ]
+        twice = sum(firsts.setdefault(identity(task), task) is not task for task in training)
+        fine = "no evaluation task is among the training tasks"
+        fine += f"; {twice:,} training tasks repeat another" * bool(twice)
+        self._note("duplicates", fine, shared, "warning", "training tasks that are also evaluated")
+        return training + held_out
+
+    def _resets(self, tasks: list[Task]) -> list[tuple[Task, list[Message]]]:
+        async def twice(task: Task) -> list[list[Message]]:
+            return [await reset_once(self.rules, task, seed) for seed in (1, 1)]
+
+        results = self._each(twice, tasks)
+        faults = [
+            f"{task.origin}: "
+            + (result if isinstance(result, str) else "two resets with one seed open differently")
+            for task, result in results
+            if isinstance(result, str) or result[0] != result[1]
+        ]
+        if self.config.env:
+            fine = f"the same seed gives the same opening, on {len(tasks):,} tasks"
+            self._note("resets", fine, faults, "problem", "tasks whose reset fails or varies")
+        return [(task, result[0]) for task, result in results if not isinstance(result, str)]
+
+    def _lengths(self, openings: list[tuple[Task, list[Message]]]) -> None:
+        if not self.config.model:
+            if openings:
+                self._show("\n".join(f"{m['role']}: {m['content']}" for m in openings[0][1]))
+            self._add("lengths", "note", "give --model to see the rendered prompt and its tokens")
+            return
+        from ramet.prompts import make_renderer, prompt_length
+
+        renderer, context = make_renderer(self.config)
+        lengths, faults = [], []
+        for task, messages in openings:
+            try:
+                lengths.append(prompt_length(renderer, messages, context))
+            except InputError as error:
+                faults.append(f"{task.origin}: {error}")
+                continue
+            if self.prompt is None:
+                self._show(renderer.tokenizer.decode(renderer.render(messages).ids))
+        reply = self.config.max_new_tokens
+        if faults or not lengths:
+            self._add("lengths", "problem", f"prompts that cannot be used: {len(faults):,}", faults)
+            return
+        tight = sum(length + reply > context for length in lengths)
+        self._add(
+            "lengths",
+            "warning" if tight else "ok",
+            f"prompts have {min(lengths):,} to {max(lengths):,} tokens, median "
+            f"{statistics.median_low(lengths):,}, in a context of {context:,}"
+            + f"; {tight:,} leave no room for a reply of {reply:,}" * bool(tight),
+        )
+
+    def _gold(self, tasks: list[Task]) -> None:
+        reward = self.rules.reward
+        knows_gold = hasattr(reward, "gold_reply")
+
+        async def attempt(task: Task) -> Score | None:
+            getattr(reward, "check", lambda task: None)(task)
+            gold = reward.gold_reply(task) if knows_gold else gold_column(task)  # type: ignore[union-attr]
+            return None if gold is None else await try_reply(self.rules, task, str(gold))
+
+        results = [(task, result) for task, result in self._each(attempt, tasks) if result]
+        broken = [f"{task.origin}: {result}" for task, result in results if isinstance(result, str)]
+        refused = [
+            f"{task.origin}: its gold scores {result.value:g}. {result.reason}".rstrip(". ")
+            for task, result in results
+            if isinstance(result, Score) and not result.success
+        ]
+        if not results:
+            self._add("gold", "note", "the tasks have no gold answer to try")
+        elif broken or knows_gold:
+            fine = f"all {len(results):,} gold answers pass their own checker"
+            self._note("gold", fine, broken + refused, "problem", "tasks whose gold does not pass")
+        else:
+            # Your reward may want tags around the answer, which a bare gold does not have.
+            fine = f"all {len(results):,} gold answers pass, given as the reply"
+            self._note("gold", fine, refused, "warning", "gold answers that fail as the reply")
+
+    def _empty(self, tasks: list[Task]) -> None:
+        results = self._each(lambda task: try_reply(self.rules, task, ""), tasks)
+        scores = [(task, result) for task, result in results if isinstance(result, Score)]
+        known = set(self.findings["gold"].examples)
+        errors = [f"{task.origin}: {result}" for task, result in results if isinstance(result, str)]
+        won = [f"{task.origin}: it counts as success" for task, score in scores if score.success]
+        paid = [f"{task.origin}: it earns {s.value:g}" for task, s in scores if s.value > 0]
+        if won:
+            self._note("empty reply", "", won, "problem", "tasks that an empty reply solves")
+        elif errors and not known.intersection(errors):
+            self._note("empty reply", "", errors, "problem", "tasks where an empty reply raises")
+        elif scores:
+            fine = f"it earns at most {max(score.value for _, score in scores):g}"
+            self._note("empty reply", fine, paid, "warning", "tasks that pay for an empty reply")
+
+    def _each(
+        self, attempt: Callable[[Task], Awaitable[T]], tasks: list[Task]
+    ) -> list[tuple[Task, T | str]]:
+        """What `attempt` gave for each task, or what it raised."""
+        results: list[Any] = [None] * len(tasks)
+        left = iter(enumerate(tasks))
+
+        async def work() -> None:
+            for index, task in left:
+                try:
+                    results[index] = await attempt(task)
+                except Exception as error:
+                    results[index] = describe(error)
+
+        async def together() -> None:
+            await asyncio.gather(*(work() for _ in range(2 * cores())))
+
+        self.loop.run(together())
+        return list(zip(tasks, results, strict=True))
+
+    def _show(self, prompt: str) -> None:
+        self.prompt = prompt
+        self.display.quote("The first prompt", prompt)
+
+    def _note(self, name: str, fine: str, faults: list[str], level: Level, what: str) -> None:
+        text = f"{what}: {len(faults):,}" if faults else fine
+        self._add(name, level if faults else "ok", text, faults)
+
+    def _add(self, name: str, level: Level, text: str, examples: list[str] | None = None) -> None:
+        self.findings[name] = finding = Finding(level, text, (examples or [])[:_EXAMPLES])
+        self.display.finding(name, finding.level, finding.text, finding.examples)

@@ -1,0 +1,42 @@
+"""Trying an environment and a reward with no model."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import Any
+
+from ramet.core.message import Message
+from ramet.core.score import Score, as_score, total
+from ramet.core.task import Task
+from ramet.core.tree import Episode
+from ramet.rollout.episode import Rules, checked, opening
+from ramet.rollout.threads import UserCode
+
+
+async def reset_once(rules: Rules, task: Task, seed: int = 0) -> list[Message]:
+    async with _started(rules) as (env, call):
+        return opening(task, await call(env.reset, task, seed))
+
+
+async def try_reply(rules: Rules, task: Task, text: str) -> Score:
+    """The score of an episode that ends after this one reply."""
+    reply = {"role": "assistant", "content": text}
+    async with _started(rules) as (env, call):
+        messages = opening(task, await call(env.reset, task, 0))
+        scores = [as_score(checked(await call(env.step, dict(reply))).reward)]
+        if rules.reward:
+            episode = Episode.of([*messages, reply])
+            episode.turns[-1].score = total(scores)
+            scores.append(as_score(await call(rules.reward, task, episode)))
+    return total(scores)
+
+
+@asynccontextmanager
+async def _started(rules: Rules) -> AsyncIterator[tuple[Any, UserCode]]:
+    with closing(UserCode(rules.step_timeout)) as call:
+        env = await call(rules.make_env)
+        try:
+            yield env, call
+        finally:
+            if close := getattr(env, "close", None):
+                with suppress(Exception):
+                    await call(close)

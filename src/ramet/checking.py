@@ -136,7 +136,8 @@ class _Check:
             "warning" if tight else "ok",
             f"prompts have {min(lengths):,} to {max(lengths):,} tokens, median "
             f"{statistics.median_low(lengths):,}, in a context of {context:,}"
-            + f"; {tight:,} leave no room for a reply of {reply:,}" * bool(tight),
+            + f"; {tight:,} leave no room for a reply of {reply:,}"
+            * bool(tight),
         )
 
     def _gold(self, tasks: list[Task]) -> None:

@@ -67,13 +67,17 @@ def score(arguments: list[str]) -> None:
     parser = Parser("score FILE | RUN", "Score each row's `response`, or a run's episodes.")
     parser.add_argument("source", metavar="FILE", help="Tasks with a response column, or a run.")
     parser.add_argument("--out", metavar="FILE", help="Write each row, with its verdict, as JSONL.")
-    parser.add_argument("--by", nargs="+", default=[], metavar="COLUMN", help="Also sum up by these.")
+    parser.add_argument(
+        "--by", nargs="+", default=[], metavar="COLUMN", help="Also sum up by these."
+    )
     parser.add_argument("--workers", type=int, metavar="N", help="Rows that are judged at once.")
     parser.add_argument("--limit", metavar="N", help="Score only the first N rows.")
     parser.add_argument("--model", help="The tokenizer for responses that are token ids.")
     parser.add_options(_SCORING)
     args, options = parser.read(arguments)
-    options |= {k: v for k in ("out", "by", "workers", "limit", "model") if (v := vars(args)[k]) is not None}
+    options |= {
+        k: v for k in ("out", "by", "workers", "limit", "model") if (v := vars(args)[k]) is not None
+    }
     _run(args.json, lambda: ramet.score(args.source, **options))
 
 

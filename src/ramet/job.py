@@ -93,13 +93,17 @@ class Job:
         config = self.config
         check_free(config.out)
         if config.temperature == 0 or config.top_k == 1:
-            raise InputError("greedy samples have no policy gradient: raise --temperature or --top-k")
+            raise InputError(
+                "greedy samples have no policy gradient: raise --temperature or --top-k"
+            )
         if config.group_size < 2:
             raise InputError("--group-size must be at least 2, as GRPO compares a task's episodes")
         if config.evaluation.patience and not config.evaluation.every:
             raise InputError("--evaluation.patience needs --evaluation.every")
         if config.deterministic and config.minutes and not (config.steps or config.epochs):
-            raise InputError("--deterministic needs --steps or --epochs, as the clock does not repeat")
+            raise InputError(
+                "--deterministic needs --steps or --epochs, as the clock does not repeat"
+            )
         if config.deterministic and config.minutes:
             return self.changed(minutes=None)
         return self if config.steps or config.epochs or config.minutes else self.changed(epochs=1)

@@ -12,9 +12,9 @@ from ramet.data.text import open_text
 from ramet.model.load import configured_end_ids, context_limit, load_tokenizer
 from ramet.rollout.episode import Rules
 from ramet.rollout.policy import ContextFull
+from ramet.rollout.probe import reset_once
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.threads import Loop
-from ramet.rollout.probe import reset_once
 
 _LONGEST_TOKEN = 256
 

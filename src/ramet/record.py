@@ -15,7 +15,6 @@ from ramet.core.task import Task
 from ramet.core.tree import Tree
 from ramet.evaluation import measure
 from ramet.job import Job
-from ramet.sets import Sets
 from ramet.learn.batch import Batch
 from ramet.learn.schedule import Schedule
 from ramet.runs.display import Display, clock, percent
@@ -23,6 +22,7 @@ from ramet.runs.folder import RunFolder
 from ramet.runs.health import Failures, Signal
 from ramet.runs.stats import summarize
 from ramet.sampler import Sampler
+from ramet.sets import Sets
 from ramet.settings import dump_config
 
 log = logging.getLogger(__name__)

@@ -51,7 +51,9 @@ def evaluation_set(job: Job, reward: Reward | None, *, every_row: bool) -> list[
         tasks = job.tasks("data")[: job.config.limit]
         screen.report("count as failed", fatal=len(screen.sound(tasks)) < len(tasks) / 2)
         return tasks
-    training, held_out = ([], job.tasks("eval_data")) if job.config.eval_data else _split(job, screen)
+    training, held_out = (
+        ([], job.tasks("eval_data")) if job.config.eval_data else _split(job, screen)
+    )
     tasks = screen.sound(held_out or training, job.config.limit)
     screen.report("are left out", fatal=not tasks)
     return tasks

@@ -8,16 +8,16 @@ from typing import Any
 from ramet.config import Config
 from ramet.data.split import batches
 from ramet.job import Job
-from ramet.sets import Sets
 from ramet.learn.batch import make_batch
 from ramet.learn.credit import grpo
 from ramet.learn.learner import Learner
 from ramet.learn.optimizer import Optimizer
 from ramet.learn.schedule import Schedule
 from ramet.record import Record, uninterrupted
-from ramet.runs.display import Display
 from ramet.rollout.episode import Rules
+from ramet.runs.display import Display
 from ramet.sampler import Sampler
+from ramet.sets import Sets
 
 
 def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any]:

@@ -162,7 +162,9 @@ class Display:
 
     def finding(self, name: str, level: str, text: str, examples: Sequence[str]) -> None:
         """One line of `ramet check`."""
-        self.say(f"{level:<8} {name:<12} {text}", {"warning": "yellow", "problem": "red"}.get(level))
+        self.say(
+            f"{level:<8} {name:<12} {text}", {"warning": "yellow", "problem": "red"}.get(level)
+        )
         for example in examples:
             self.say(f"{'':<21} {_one_line(example, 400)}")
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import BaseModel
@@ -74,13 +75,13 @@ class Parser(argparse.ArgumentParser):
         elif kind is dict:
             spec = {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
             typed = get_args(field.annotation)[1] is Any
-            convert = lambda items: pairs(flag, items, typed=typed)  # noqa: E731
+            convert = partial(pairs, flag, typed=typed)
         elif kind is tuple:
             spec |= {"nargs": "*", "action": "extend"}
         elif kind is Literal:
             spec["metavar"] = "|".join(get_args(field.annotation))
         if type(None) in get_args(field.annotation):
-            convert = lambda text, then=convert: None if text.lower() == "none" else then(text)  # noqa: E731
+            convert = partial(_or_none, convert)
         help_ = (" ".join(field.description.split()) + default).replace("%", "%%")
         group.add_argument(flag, dest=key, default=argparse.SUPPRESS, help=help_, **spec)
         self._converters[key] = convert
@@ -114,6 +115,10 @@ def _unescaped(value: Any) -> Any:
     if isinstance(value, list):
         return [_unescaped(item) for item in value]
     return re.sub(r"\\n(?![a-z])", "\n", value)
+
+
+def _or_none(convert: Callable[[str], Any], text: str) -> Any:
+    return None if text.lower() == "none" else convert(text)
 
 
 def _as_given(value: Any) -> Any:

@@ -52,7 +52,7 @@ def load_tree(record: dict[str, Any]) -> Tree:
         if fields["parent"] is None:
             fields = opening | fields
             opening = {name: fields[name] for name in ("inputs", "context_ids")}
-        sampling = {
+        sampling: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in fields["sampling"].items()
         }
         score = fields["score"] and Score(**fields["score"])

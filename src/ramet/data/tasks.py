@@ -91,7 +91,7 @@ def to_task(
         raise ValueError(_no_prompt(data))
     messages = _messages(data, column) if column else []
     id_ = next((data[name] for name in _IDS if data.get(name) not in (None, "")), index)
-    return Task(id_, messages, data, origin=row.origin)
+    return Task(str(id_), messages, data, origin=row.origin)
 
 
 def _as_dict(value: Any) -> dict[str, Any]:

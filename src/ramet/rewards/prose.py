@@ -3,82 +3,13 @@
 import re
 
 _ABBREVIATIONS = frozenset(
-    [
-        "mr",
-        "mrs",
-        "ms",
-        "dr",
-        "prof",
-        "st",
-        "sr",
-        "jr",
-        "vs",
-        "inc",
-        "corp",
-        "co",
-        "ltd",
-        "bros",
-        "gen",
-        "gov",
-        "sen",
-        "rep",
-        "col",
-        "lt",
-        "maj",
-        "adm",
-        "ft",
-        "ave",
-        "jan",
-        "feb",
-        "aug",
-        "sep",
-        "sept",
-        "oct",
-        "nov",
-        "dec",
-        "calif",
-        "fla",
-    ]
+    """mr mrs ms dr prof st sr jr vs inc corp co ltd bros gen gov sen rep col lt maj adm ft ave
+    jan feb aug sep sept oct nov dec calif fla""".split()
 )
 _OPENERS = frozenset(
-    [
-        "the",
-        "he",
-        "it",
-        "they",
-        "this",
-        "these",
-        "there",
-        "in",
-        "but",
-        "however",
-        "i",
-        "if",
-        "many",
-        "most",
-        "so",
-        "some",
-        "when",
-        "while",
-        "yet",
-        "under",
-        "since",
-        "even",
-        "both",
-        "according",
-        "although",
-        "among",
-        "despite",
-        "instead",
-        "meanwhile",
-        "moreover",
-        "nevertheless",
-        "nonetheless",
-        "separately",
-        "similarly",
-        "thus",
-        "indeed",
-    ]
+    """the he it they this these there in but however i if many most so some when while yet under
+    since even both according although among despite instead meanwhile moreover nevertheless
+    nonetheless separately similarly thus indeed""".split()
 )
 """Words that, capitalised, start a new sentence even after an abbreviation."""
 

@@ -76,7 +76,9 @@ class Sampled:
         self.temperatures = np.repeat(
             np.array([s.temperature for s in samples], np.float32), counts
         )
-        self.candidates = [ids for s in samples for ids in s.candidates or [None] * len(s.logprobs)]
+        self.candidates: list[list[int] | None] = []
+        for sample in samples:
+            self.candidates += sample.candidates or [None for _ in sample.logprobs]
 
         # Tokens share a row when they share a node and a temperature, and have no candidates.
         own = [i if ids else -1 for i, ids in enumerate(self.candidates)]

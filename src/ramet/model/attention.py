@@ -43,7 +43,7 @@ class _Bucket:
     """[blocks, queries, keys]"""
     query_depth: Tensor
     key_depth: Tensor
-    biases: dict[tuple[int, int | None], Tensor] = field(default_factory=dict)
+    biases: dict[tuple[int, int | None], Tensor] = field(default_factory=dict, kw_only=True)
 
     def bias(self, group: int, window: int | None, dtype: torch.dtype) -> Tensor:
         """The additive mask, [blocks, 1, group * queries, keys]. All layers of a kind share it."""

@@ -1,10 +1,15 @@
+import json
 import os
+import shlex
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+
+from ramet.cli import main
 
 settings.register_profile("ramet", derandomize=True, deadline=None, database=None)
 settings.load_profile("ramet")
@@ -45,3 +50,31 @@ def db(tmp_path):
                 ('Rex', 'dog', 2.3, 1), ('Tom', 'cat', 4.6, 2), ('Fido', 'dog', NULL, 1);
         """)
     return path
+
+
+@pytest.fixture
+def command(here, capsys):
+    """Run `ramet` in an empty folder. Gives its exit status, stdout and stderr."""
+
+    def run(line, *more):
+        capsys.readouterr()
+        status = main([*shlex.split(line), *map(str, more)])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refusal(self):
+        """The one message that bad input gets."""
+        assert (self.status, self.out) == (2, ""), self.err
+        assert self.err.count("error:") == 1 and "Traceback" not in self.err
+        return self.err

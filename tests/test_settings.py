@@ -1,0 +1,56 @@
+import pytest
+
+from ramet import InputError
+from ramet.flags import Parser
+from ramet.job import Job
+from ramet.settings import dump_config, load_config, recipes
+
+
+def from_flags(*arguments, source=None):
+    parser = Parser("train", "")
+    parser.add_options()
+    return load_config(source, parser.read(list(arguments))[1])
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_every_recipe_makes_its_rules_and_survives_being_stored(name, here):
+    job = Job.load(name, {}).for_training()
+    assert job.rules().reward
+    (here / "stored.toml").write_text(dump_config(job.config))
+    assert load_config("stored.toml") == job.config
+
+
+def test_flags_override_a_file_which_overrides_what_it_extends(here):
+    (here / "sub").mkdir()
+    (here / "sub" / "pairs.csv").touch()
+    text = 'extends = "sql"\ndata = "pairs.csv"\ngroup-size = 3\nlr = 1\n[sql]\nrows_shown = 9'
+    (here / "sub" / "run.toml").write_text(text, encoding="utf-8-sig")
+    config = from_flags("--lr=2", "--epochs", "4", "--sql.timeout", "7", source="sub/run.toml")
+    assert (config.lr, config.group_size, config.steps, config.epochs) == (2, 3, None, 4)
+    assert (config.sql.timeout, config.sql.rows_shown, config.sql.style) == (7, 9, "compact")
+    assert config.data == str((here / "sub" / "pairs.csv").resolve())
+
+
+def test_flag_values_are_typed():
+    flags = "--minutes none --stop ; \\n --reward-options a=1 b=x c=true --max_turns 2".split()
+    config = from_flags(*flags, source="sql-shop")
+    assert (config.minutes, config.stop, config.max_turns) == (None, (";", "\n"), 2)
+    assert config.reward_options == {"a": 1, "b": "x", "c": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("grop_size = 2", r"run\.toml: unknown option 'grop_size'\. Did you mean 'group_size'"),
+        ("[sql]\nlr = 1", "Put 'lr' above the first"),
+        ("steps = 0", "steps is 0, but it should be greater"),
+        ("steps = ", "not valid TOML"),
+        ('extends = "run.toml"', "extends itself"),
+        ('extends = "sql-shp"', "Did you mean 'sql-shop'"),
+        ("format = 99", "upgrade ramet"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(here, text, message):
+    (here / "run.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config("run.toml")

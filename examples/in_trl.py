@@ -1,7 +1,7 @@
 """Use ramet's verifiers inside TRL's trainer.
 
-    pip install trl
-    python examples/in_trl.py
+pip install trl
+python examples/in_trl.py
 """
 
 import tempfile

@@ -67,7 +67,10 @@ def test_all_faults_of_a_file_are_named_at_once(check, model_folder):
 
 
 def test_a_gold_query_is_really_run(check, db):
-    rows = [{"question": "a", "query": "SELECT 1"}, {"question": "b", "query": "SELECT * FROM pets"}]
+    rows = [
+        {"question": "a", "query": "SELECT 1"},
+        {"question": "b", "query": "SELECT * FROM pets"},
+    ]
     _, found = check(f"--db {db} --sql.max-rows 2", rows)
     assert list(found) == ["gold"]
     assert "line 2: the gold query is broken" in found["gold"]["examples"][0]

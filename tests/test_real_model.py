@@ -19,7 +19,10 @@ def test_the_sampler_and_the_learner_agree(here, dtype, gap):
 
 
 def test_a_users_database_and_sheet_over_several_turns(command, here, db):
-    pairs = [("How many pets?", "SELECT COUNT(*) FROM pets"), ("Owners?", "SELECT name FROM owners")]
+    pairs = [
+        ("How many pets?", "SELECT COUNT(*) FROM pets"),
+        ("Owners?", "SELECT name FROM owners"),
+    ]
     (here / "pairs.csv").write_text("Question;SQL\n" + "".join(f"{q};{s}\n" for q, s in pairs))
     size = "--steps 1 --tasks-per-step 2 --group-size 2 --max-turns 2 --max-new-tokens 16"
     command(f"train sql --db {db} --data pairs.csv {size} --out run --json").json()

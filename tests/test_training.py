@@ -109,7 +109,9 @@ def test_a_stored_run_is_scored_again(command, flags):
         ("--out mine.py", "never overwritten"),
     ],
 )
-def test_bad_input_gets_one_message_before_the_weights_load(command, flags, monkeypatch, extra, message):
+def test_bad_input_gets_one_message_before_the_weights_load(
+    command, flags, monkeypatch, extra, message
+):
     monkeypatch.delattr("ramet.sampler.load_model")
     write_rows("bad.jsonl", [ROWS[0], "{"])
     write_rows("long.jsonl", [ROWS[0], {"prompt": "x " * 600}])

@@ -32,7 +32,9 @@ def trl_not_applicable(completions, **kwargs):
 
 
 def test_a_sum_weighs_its_terms_and_takes_success_from_the_first():
-    reward = weighted(answer=(2, Gsm8kReward()), bonus=(10, slow_half), layout=(1, format_penalty()))
+    reward = weighted(
+        answer=(2, Gsm8kReward()), bonus=(10, slow_half), layout=(1, format_penalty())
+    )
     score = judge(reward, "#### 4", answer=5)
     assert (score.value, score.success) == (pytest.approx(2 * 0.1 + 10 * 0.5 - 1), False)
     assert score.parts == {"correct": 0, "format": 1, "answer": 0.1, "bonus": 0.5, "layout": -1}

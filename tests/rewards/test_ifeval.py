@@ -118,7 +118,9 @@ def test_a_malformed_task_is_broken_not_wrong(data, cause):
 WORD = st.sampled_from(["cats", "run", "far", "3.5", "Mr. Fox", "e.g. this", "NASA", "well-known"])
 
 
-@given(st.lists(st.tuples(st.lists(WORD, max_size=5), st.sampled_from(".?!"), st.sampled_from(" \n"))))
+@given(
+    st.lists(st.tuples(st.lists(WORD, max_size=5), st.sampled_from(".?!"), st.sampled_from(" \n")))
+)
 def test_sentences_and_capital_words_are_counted_as_they_were_written(sentences):
     text = "".join(f"We {' '.join(words)} today{mark}{gap}" for words, mark, gap in sentences)
     assert count_sentences(text) == len(sentences)

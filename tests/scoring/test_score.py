@@ -70,7 +70,10 @@ def test_odd_values_come_out_as_strict_json_and_never_reach_the_terminal(command
 
 
 def test_messages_and_token_ids_are_scored_without_torch(here, model_folder):
-    responses = [tiny.tokenizer().encode("#### 5<|im_end|>"), [{"role": "assistant", "content": "5"}]]
+    responses = [
+        tiny.tokenizer().encode("#### 5<|im_end|>"),
+        [{"role": "assistant", "content": "5"}],
+    ]
     write_rows("in.jsonl", [{"answer": 5, "response": response} for response in responses])
     script = (
         "import sys, ramet, ramet.cli, ramet.rewards\n"

@@ -20,7 +20,7 @@ Thailand Bangkok, Hungary Budapest, Finland Helsinki, Denmark Copenhagen, Iran T
 def short_and_right(task: Task, episode: Episode) -> Score:
     right = task.data["answer"].lower() in episode.reply.lower()
     words = len(episode.reply.split())
-    # Brevity is paid by degrees, so that a group has something to compare before any reply is short.
+    # Brevity is paid by degrees, so that replies can be ranked before any is short.
     parts = {"right": float(right), "brevity": right * min(1.0, 5 / max(words, 1))}
     return Score(sum(parts.values()), success=right and words <= 5, parts=parts)
 

@@ -1,7 +1,7 @@
 """Faster float32 linear layers for sampling on AMD processors.
 
 torch hands float32 products to MKL, which keeps its best kernels for Intel's. oneDNN, which torch
-also ships, is a quarter faster on the few rows of a decoding step. It is no faster on the large
+also ships, is faster there on the few rows of a decoding step. It is no faster on the large
 products of a backward pass, so those are left alone.
 """
 

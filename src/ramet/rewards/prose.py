@@ -1,6 +1,7 @@
 """Counting sentences and words as IFEval does with NLTK, by rules that need no downloaded model."""
 
 import re
+from itertools import pairwise
 
 _ABBREVIATIONS = frozenset(
     """mr mrs ms dr prof st sr jr vs inc corp co ltd bros gen gov sen rep col lt maj adm ft ave
@@ -29,7 +30,7 @@ _CLITIC = re.compile(r"(?i)(?<=[^'])(n't|'(?:s|m|d|ll|re|ve))[.']*$|(?<=^can)(no
 def count_sentences(text: str) -> int:
     words = _TOKEN.findall(text)
     count, open_ = 0, False
-    for word, following in zip(words, [*words[1:], ""], strict=True):
+    for word, following in pairwise([*words, ""]):
         open_ = True
         for mark in reversed(list(_ENDING.finditer(word[-200:]))):
             before, after = mark.string[: mark.start()], mark.string[mark.end() :]
@@ -42,11 +43,14 @@ def count_sentences(text: str) -> int:
 
 def _ends_sentence(before: str, following: str) -> bool:
     """Whether a full stop between these two pieces of text ends a sentence."""
-    word = _BEFORE_WORD.split(before)[-1].lower()
+    written = _BEFORE_WORD.split(before)[-1]
+    word = written.lower()
     opener = following[:1].isupper() and following.rstrip(",.").lower() in _OPENERS
     if word.endswith(".") or word.rpartition("-")[2] in _ABBREVIATIONS or _DOTTED.fullmatch(word):
         return opener
     if len(word) == 1 and word.isalpha():
+        if written.islower() and following[:1].isupper():
+            return True  # Only a capital is an initial.
         return opener or not (following[:1].isalpha() or following[:1] in ";:,")
     if _NUMERIC.fullmatch(word):
         return not (following[:1].islower() or following[:1] in ";:,")

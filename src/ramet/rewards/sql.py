@@ -82,14 +82,14 @@ class SqlReward:
         """Raise `BrokenTask` if the database is missing or the gold query does not compile."""
         path, gold = self.catalog.path(task), self._gold(task)
         try:
-            self._run(path, f"EXPLAIN {gold}")
+            # The user's limits are for results, and a plan has rows of its own.
+            self._run(path, f"EXPLAIN {gold}", Limits())
         except QueryError as error:
             raise BrokenTask(f"the gold query is broken: {error}") from error
 
-    def _run(self, path: Path, query: str) -> Result:
-        return run_query(
-            path, as_spider_runs(query) if self.match == "spider" else query, self.limits
-        )
+    def _run(self, path: Path, query: str, limits: Limits | None = None) -> Result:
+        query = as_spider_runs(query) if self.match == "spider" else query
+        return run_query(path, query, limits or self.limits)
 
     def _gold_result(self, path: Path, gold: str) -> Result:
         """A group asks at the same moment, so the first runs the query and the rest wait for it."""

@@ -115,7 +115,7 @@ def test_a_malformed_task_is_broken_not_wrong(data, cause):
         judge(IfEvalReward(), "a", **data)
 
 
-WORD = st.sampled_from(["cats", "run", "far", "3.5", "Mr. Fox", "e.g. this", "NASA", "well-known"])
+WORD = st.sampled_from(["cats", "run", "far", "3.5", "Mr. Fox", "U.S. law", "NASA", "well-known"])
 
 
 @given(

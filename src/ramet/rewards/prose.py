@@ -5,8 +5,10 @@ from itertools import pairwise
 
 _ABBREVIATIONS = frozenset(
     """mr mrs ms dr prof st sr jr vs inc corp co ltd bros gen gov sen rep col lt maj adm ft ave
-    jan feb aug sep sept oct nov dec calif fla""".split()
+    jan feb aug sep sept oct nov dec calif fla u.s u.s.a u.k u.n d.c l.a n.y a.m p.m a.d ph.d
+    m.b.a""".split()
 )
+"""As in NLTK, `e.g.` and `P.S.` are not among them, and so end a sentence."""
 _OPENERS = frozenset(
     """the he it they this these there in but however i if many most so some when while yet under
     since even both according although among despite instead meanwhile moreover nevertheless
@@ -17,7 +19,8 @@ _OPENERS = frozenset(
 _TOKEN = re.compile(r"\S+")
 _ENDING = re.compile(r"[.?!](?=[)\";}\]*:@'({\[]|$)")
 _CLOSERS = re.compile(r"[\"')\]}]*")
-_DOTTED = re.compile(r"(?:[a-z]\.)+[a-z]|ph\.d")
+# `A. Overview` in an outline, but not `J. K. Rowling`.
+_LIST_LETTER = re.compile(r"^[ \t]*+[A-Z]\.(?=[ \t]++[A-Z][a-zA-Z])", re.MULTILINE)
 _NUMERIC = re.compile(r"-?[.,]?\d[\d,.-]*")
 _BEFORE_WORD = re.compile(r"[)\";}\]*:@'({\[`]|--")
 
@@ -28,15 +31,16 @@ _CLITIC = re.compile(r"(?i)(?<=[^'])(n't|'(?:s|m|d|ll|re|ve))[.']*$|(?<=^can)(no
 
 
 def count_sentences(text: str) -> int:
-    words = _TOKEN.findall(text)
-    count, open_ = 0, False
+    words = _TOKEN.findall(_LIST_LETTER.sub("item.", text))
+    count, open_, bare_end = 0, False, False
     for word, following in pairwise([*words, ""]):
-        open_ = True
+        # A closing quote on its own still belongs to the sentence before it.
+        open_, bare_end = not (bare_end and _CLOSERS.fullmatch(word)), False
         for mark in reversed(list(_ENDING.finditer(word[-200:]))):
             before, after = mark.string[: mark.start()], mark.string[mark.end() :]
             if mark[0] != "." or _ends_sentence(before, after or following):
                 count += 1
-                open_ = not _CLOSERS.fullmatch(after)
+                open_, bare_end = not _CLOSERS.fullmatch(after), not after
                 break
     return count + open_
 
@@ -45,8 +49,8 @@ def _ends_sentence(before: str, following: str) -> bool:
     """Whether a full stop between these two pieces of text ends a sentence."""
     written = _BEFORE_WORD.split(before)[-1]
     word = written.lower()
-    opener = following[:1].isupper() and following.rstrip(",.").lower() in _OPENERS
-    if word.endswith(".") or word.rpartition("-")[2] in _ABBREVIATIONS or _DOTTED.fullmatch(word):
+    opener = following[:1].isupper() and following.partition("'")[0].rstrip(",.").lower() in _OPENERS
+    if word.endswith(".") or word.rpartition("-")[2] in _ABBREVIATIONS:
         return opener
     if len(word) == 1 and word.isalpha():
         if written.islower() and following[:1].isupper():

@@ -59,6 +59,10 @@ class _Check:
         self._lengths(self._resets(tried))
         self._gold(tried)
         self._empty(tried)
+        if self.prompt is not None:
+            self.display.quote("The first prompt", self.prompt)
+        for name, finding in self.findings.items():
+            self.display.finding(name, finding.level, finding.text, finding.examples)
         return {
             "ok": all(finding.level != "problem" for finding in self.findings.values()),
             "tasks": len(tasks),
@@ -88,7 +92,7 @@ class _Check:
         ]
         twice = sum(firsts.setdefault(identity(task), task) is not task for task in training)
         fine = "no evaluation task is among the training tasks"
-        fine += f"; {twice:,} training tasks repeat another" * bool(twice)
+        fine += f"; repeats within training: {twice:,}" * bool(twice)
         self._note("duplicates", fine, shared, "warning", "training tasks that are also evaluated")
         return training + held_out
 
@@ -111,7 +115,7 @@ class _Check:
     def _lengths(self, openings: list[tuple[Task, list[Message]]]) -> None:
         if not self.config.model:
             if openings:
-                self._show("\n".join(f"{m['role']}: {m['content']}" for m in openings[0][1]))
+                self.prompt = "\n".join(f"{m['role']}: {m['content']}" for m in openings[0][1])
             self._add("lengths", "note", "give --model to see the rendered prompt and its tokens")
             return
         from ramet.prompts import make_renderer, prompt_length
@@ -125,7 +129,7 @@ class _Check:
                 faults.append(f"{task.origin}: {error}")
                 continue
             if self.prompt is None:
-                self._show(renderer.tokenizer.decode(renderer.render(messages).ids))
+                self.prompt = renderer.tokenizer.decode(renderer.render(messages).ids)
         reply = self.config.max_new_tokens
         if faults or not lengths:
             self._add("lengths", "problem", f"prompts that cannot be used: {len(faults):,}", faults)
@@ -201,14 +205,14 @@ class _Check:
         self.loop.run(together())
         return list(zip(tasks, results, strict=True))
 
-    def _show(self, prompt: str) -> None:
-        self.prompt = prompt
-        self.display.quote("The first prompt", prompt)
-
     def _note(self, name: str, fine: str, faults: list[str], level: Level, what: str) -> None:
         text = f"{what}: {len(faults):,}" if faults else fine
         self._add(name, level if faults else "ok", text, faults)
 
     def _add(self, name: str, level: Level, text: str, examples: list[str] | None = None) -> None:
-        self.findings[name] = finding = Finding(level, text, (examples or [])[:_EXAMPLES])
-        self.display.finding(name, finding.level, finding.text, finding.examples)
+        # Each bad row needs mending. Elsewhere, one task stands for all with the same cause.
+        firsts: dict[str, str] = {}
+        for example in examples or []:
+            cause = "" if name == "tasks" else example.partition(": ")[2]
+            firsts.setdefault(cause or example, example)
+        self.findings[name] = Finding(level, text, list(firsts.values())[:_EXAMPLES])

@@ -1,5 +1,6 @@
 """The `ramet` command. It exits with 0, with 2 for bad input, and with 1 for anything else."""
 
+import io
 import json
 import logging
 import signal
@@ -123,6 +124,9 @@ def main(arguments: list[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"ramet {ramet.__version__}" if command == "--version" else _overview())
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write any character, whatever the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("ramet"), _Notices()
     log.addHandler(handler)
     # A scheduler's polite kill is treated as Ctrl-C is.

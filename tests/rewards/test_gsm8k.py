@@ -20,6 +20,8 @@ REWARD, TORCHRL = Gsm8kReward(), Gsm8kReward("torchrl")
         ("<answer>2 + 3 = 5</answer>", 5),
         ("She makes $70,000.", 70000),
         ("#### 1000", "1,000"),
+        ("#### 1250.5", "1.250,5"),
+        ("#### 0.125", "0,125"),
         ("\\boxed{10000}", "10{,}000"),
         ("\\boxed{\\$18.00}", "so 9 * 2 = 18\n#### 18"),
         ("\\boxed{\\frac{1}{2}}", 0.5),
@@ -100,9 +102,10 @@ def test_any_number_is_read_back_after_any_working(number, style, ending, workin
     assert not judge(REWARD, reply, answer=str(number + 1)).success
 
 
-def test_a_gold_that_is_not_a_number_breaks_the_task():
-    with pytest.raises(BrokenTask, match="not a number"):
-        judge(REWARD, "5", answer="five")
+@pytest.mark.parametrize("gold", ["five", "#DIV/0!", "12:30", "2024-01-05", "4 or 5", "70.000"])
+def test_a_gold_that_is_not_one_clear_number_breaks_the_task(gold):
+    with pytest.raises(BrokenTask, match=r"not a number|ambiguous"):
+        judge(REWARD, "5", answer=gold)
 
 
 def test_a_misspelt_weight_is_named():

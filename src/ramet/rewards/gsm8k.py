@@ -1,5 +1,6 @@
 """The reward for word problems whose answer is one number."""
 
+import re
 from fractions import Fraction
 from functools import lru_cache
 
@@ -24,6 +25,12 @@ PRESETS = {
     },
 }
 _ATTEMPTS_READ, _ATTEMPT_CHARS = 32, 2000
+_THOUSANDS_OR_NOT = re.compile(r"-?[1-9]\d{0,2}\.000")
+_DECIMAL_COMMA = re.compile(
+    r"-?(?:\d+,(?:\d{1,2}|\d{4,20})|(?:0|\d{4,20}),\d{3}"
+    r"|\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}))"
+)
+"""Forms that only a European sheet writes. `1,250` and `1.250` are read the English way."""
 
 
 class Gsm8kReward:
@@ -81,7 +88,14 @@ class Gsm8kReward:
 
 @lru_cache(maxsize=256)
 def _gold(text: str) -> Fraction:
-    if (value := final_number(text).value) is None:
+    """A reply's number is found by habit. A gold that could be misread is refused instead."""
+    if _THOUSANDS_OR_NOT.fullmatch(text):
+        raise BrokenTask(f"the gold {text} is ambiguous: write {text[:-4]} or {text[:-4]}000")
+    if _DECIMAL_COMMA.fullmatch(text):
+        return Fraction(text.replace(".", "").replace(",", "."))
+    value, marked = final_number(text)
+    several = len(numbers(text)) > 1 and not (marked or re.search(r"[^\W\d]{3}|=", text))
+    if value is None or several or text.startswith("#DIV/0"):
         raise BrokenTask(f"the gold answer is not a number: {text[-60:]!r}; try --reward math")
     return value
 

@@ -49,7 +49,9 @@ def _ends_sentence(before: str, following: str) -> bool:
     """Whether a full stop between these two pieces of text ends a sentence."""
     written = _BEFORE_WORD.split(before)[-1]
     word = written.lower()
-    opener = following[:1].isupper() and following.partition("'")[0].rstrip(",.").lower() in _OPENERS
+    opener = (
+        following[:1].isupper() and following.partition("'")[0].rstrip(",.").lower() in _OPENERS
+    )
     if word.endswith(".") or word.rpartition("-")[2] in _ABBREVIATIONS:
         return opener
     if len(word) == 1 and word.isalpha():

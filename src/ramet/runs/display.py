@@ -157,7 +157,7 @@ class Display:
     def quote(self, title: str, text: str, limit: int = 4000) -> None:
         if len(text) > limit:
             text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
-        self.say(f"\n{title}:", "bold")
+        self.say(f"{title}:", "bold")
         self.say("\n".join(f"  | {line}" for line in text.split("\n")) + "\n")
 
     def finding(self, name: str, level: str, text: str, examples: Sequence[str]) -> None:

@@ -55,7 +55,8 @@ def test_any_reply_gets_a_verdict_and_what_is_found_is_part_of_it(reply):
 @pytest.mark.parametrize(
     "unit",
     ["<think>", "</think>", "<answer>", "<answer>1</answer>", "9", "1,", "1 ", "{", "\\boxed{",
-     "####", "#### ", " ", "\n", "*", "```", "(", "SELECT ", "/*", "with a ", "[", "a.", "answer is "],
+     "####", "#### ", " ", "\n", "*", "```", "(", "SELECT ", "/*", "with a ", "[", "a.",
+     "answer is "],
 )  # fmt: skip
 def test_a_megabyte_of_anything_is_judged_in_linear_time(unit, db):
     """The bound is of CPU time, and far above the real cost: a quadratic scan takes minutes."""

@@ -124,7 +124,7 @@ WORD = st.sampled_from(["cats", "run", "far", "3.5", "Mr. Fox", "U.S. law", "NAS
 def test_sentences_and_capital_words_are_counted_as_they_were_written(sentences):
     text = "".join(f"We {' '.join(words)} today{mark}{gap}" for words, mark, gap in sentences)
     assert count_sentences(text) == len(sentences)
-    assert count_capital_words(text) == text.count("NASA")
+    assert count_capital_words(text) == text.count("NASA") + text.count("U.S.")
 
 
 @given(st.text('*<>[]"\n -.#`{}aP', max_size=60))

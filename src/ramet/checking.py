@@ -18,7 +18,7 @@ from ramet.job import Job
 from ramet.rewards.gold import gold_column
 from ramet.rewards.workers import cores
 from ramet.rollout.probe import reset_once, try_reply
-from ramet.rollout.threads import Loop
+from ramet.core.threads import Loop
 from ramet.runs.display import Display
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from ramet.rollout.episode import Rules
 from ramet.rollout.policy import ContextFull
 from ramet.rollout.probe import reset_once
 from ramet.rollout.renderer import Renderer
-from ramet.rollout.threads import Loop
+from ramet.core.threads import Loop
 
 _LONGEST_TOKEN = 256
 

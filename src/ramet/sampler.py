@@ -16,7 +16,7 @@ from ramet.model.load import load_model
 from ramet.prompts import make_renderer, openings, prompt_length
 from ramet.rollout.episode import Rules, independent
 from ramet.rollout.policy import Policy
-from ramet.rollout.threads import Loop
+from ramet.core.threads import Loop
 
 _EPISODES_AT_ONCE = 512
 

@@ -13,7 +13,7 @@ from ramet.core.score import Score, as_score, total
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Reward, Tree, Turn
 from ramet.rollout.policy import ContextFull, Policy
-from ramet.rollout.threads import UserCode
+from ramet.core.threads import UserCode
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ramet.core.tree import Episode, Reward
 from ramet.job import Job
 from ramet.rewards.calling import settled
 from ramet.rewards.workers import cores
-from ramet.rollout.threads import Loop, UserCode
+from ramet.core.threads import Loop, UserCode
 from ramet.runs.display import Display
 from ramet.scoring.cases import Case, from_rows, from_run
 from ramet.scoring.output import scored_file

@@ -1,0 +1,1 @@
+"""Games whose levels are generated from a seed."""

@@ -1,0 +1,94 @@
+"""A task with tools. The episode goes on for as long as the model calls them."""
+
+import asyncio
+import copy
+import json
+import re
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import Any, Self
+
+from pydantic import FiniteFloat, PositiveFloat, PositiveInt, validate_call
+
+from ramet.core.env import Env, Step
+from ramet.core.errors import InputError, suggest
+from ramet.core.message import Message
+from ramet.core.task import Task
+from ramet.core.threads import UserCode
+from ramet.tools.calls import Call, parse_calls
+from ramet.tools.tool import Tool, as_tool
+
+_ANSWERED = 32
+"""Calls past this many in one reply do not even get an error."""
+
+
+class ToolEnv(Env):
+    """A tool is a typed function, plain or async. A turn's calls run at the same time.
+
+    A call that is malformed, raises or takes more than `timeout` seconds comes back as an error,
+    and its turn earns `error_reward`. The first reply with no call is the answer.
+    """
+
+    turns = 5
+
+    @validate_call
+    def __init__(
+        self,
+        tools: list[Any],
+        *,
+        timeout: PositiveFloat = 30.0,
+        calls_per_turn: PositiveInt = 8,
+        error_reward: FiniteFloat = 0.0,
+    ) -> None:
+        self.tools = _by_name(tools)
+        self.timeout, self.calls_per_turn, self.error_reward = timeout, calls_per_turn, error_reward
+
+    def reset(self, task: Task, seed: int) -> list[Message]:
+        self.calls = 0
+        first, *rest = task.messages
+        return [first | {"tools": [tool.schema for tool in self.tools.values()]}, *rest]
+
+    async def step(self, message: Message) -> Step:  # type: ignore[override]
+        calls = parse_calls(message["content"], max(_ANSWERED, self.calls_per_turn))
+        if not calls:
+            return Step(done=True, ending="answered")
+        results = await asyncio.gather(*(self._run(i, call) for i, call in enumerate(calls)))
+        messages = []
+        for call, (text, _) in zip(calls, results, strict=True):
+            self.calls += 1
+            # Mistral's templates insist on an id of nine letters and digits.
+            id_ = call.id if re.fullmatch("[a-zA-Z0-9]{9}", call.id) else f"call{self.calls:05}"
+            messages.append({"role": "tool", "name": call.name, "tool_call_id": id_, "content": text})
+        worked = sum(ok for _, ok in results)
+        counts = {"actions": len(calls), "valid_actions": worked}
+        return Step(messages, self.error_reward * (worked < len(calls)), counts=counts)
+
+    def fork(self) -> Self:
+        """The tools are shared, so one that keeps state is not forked."""
+        return copy.copy(self)
+
+    async def _run(self, position: int, call: Call) -> tuple[str, bool]:
+        try:
+            if position >= self.calls_per_turn:
+                raise ValueError(f"at most {self.calls_per_turn} calls are run in a turn")
+            if call.problem:
+                raise ValueError(call.problem)
+            if (tool := self.tools.get(call.name)) is None:
+                hint = suggest(call.name, self.tools) or f" The tools are {', '.join(self.tools)}."
+                raise ValueError(f"there is no tool {call.name!r}.{hint}")
+            with closing(UserCode(self.timeout, "")) as user_code:
+                result = await user_code(tool.bound(call.arguments, call.as_text))
+            if not isinstance(result, str):
+                result = json.dumps(result, ensure_ascii=False, default=str)
+        except Exception as error:
+            kind = "" if type(error) in (ValueError, TimeoutError) else f"{type(error).__name__}: "
+            return f"Error: {kind}{error}", False
+        return result, True
+
+
+def _by_name(functions: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for tool in map(as_tool, functions):
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"two tools are named {tool.name!r}")
+    return tools

@@ -1,0 +1,92 @@
+"""A function, and the schema in which a model is told of it."""
+
+import inspect
+import json
+import re
+import typing
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+
+from ramet.core.errors import InputError
+
+_ARGS = re.compile(r"^(?:Args|Arguments|Parameters):\n", re.MULTILINE)
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON schema."""
+    function: Callable[..., Any]
+    checked: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """From the model's arguments to the function's. Raises `ValueError`."""
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        about = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": about}
+
+    def bound(self, arguments: dict[str, Any], as_text: bool) -> Callable[[], Any]:
+        """With `as_text`, the call's format had no types, so they are taken from the schema."""
+        arguments = dict(arguments)
+        for name, about in self.parameters.get("properties", {}).items() if as_text else ():
+            kinds = [option.get("type") for option in about.get("anyOf", [about])]
+            if name in arguments and "string" not in kinds:
+                with suppress(ValueError, RecursionError):
+                    arguments[name] = json.loads(arguments[name])
+        return partial(self.function, **self.checked(arguments))
+
+
+def as_tool(function: Tool | Callable[..., Any]) -> Tool:
+    return function if isinstance(function, Tool) else _described(function)
+
+
+@lru_cache(maxsize=256)
+def _described(function: Callable[..., Any]) -> Tool:
+    """From its name, its type hints, and its docstring with an `Args:` section."""
+    name = getattr(function, "__name__", "")
+    if not (callable(function) and name.isidentifier()):
+        raise InputError(f"a tool must be a function with a name, not {function!r:.60}")
+    description, *listed = _ARGS.split(inspect.getdoc(function) or "", maxsplit=1)
+    notes = dict(re.findall(r"(?m)^\s+(\w+)(?: \(.*?\))?: *(.+)", "".join(listed)))
+    parameters = list(inspect.signature(function).parameters.values())
+    try:
+        hints = typing.get_type_hints(function, include_extras=True)
+        for p in parameters:
+            if p.name not in hints or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+                raise InputError(f"tool {name}: {p.name!r} must be a named argument with a type")
+        # Fields go by position, as an argument may have a name that pydantic keeps for itself.
+        fields: dict[str, Any] = {
+            f"f{i}": (hints[p.name], _field(p, notes.get(p.name))) for i, p in enumerate(parameters)
+        }
+        settings = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        model = create_model(name, __config__=settings, **fields)
+        schema = model.model_json_schema()
+    except (PydanticUserError, NameError) as error:
+        raise InputError(f"tool {name}: {str(error).splitlines()[0]}") from error
+
+    def checked(arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            values = model.model_validate(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc'])):.60}: {e['msg']}" for e in error.errors()[:5])
+            raise ValueError(f"bad arguments for {name}: {'; '.join(faults)}") from None
+        return {p.name: getattr(values, f"f{i}") for i, p in enumerate(parameters)}
+
+    # Titles repeat the names, and every token of a schema is paid for in every prompt.
+    for about in (schema, *schema["properties"].values()):
+        about.pop("title", None)
+    del schema["additionalProperties"]
+    return Tool(name, " ".join(description.split()), schema, function, checked)
+
+
+def _field(parameter: inspect.Parameter, note: str | None) -> Any:
+    default: Any = ... if parameter.default is parameter.empty else parameter.default
+    described: dict[str, Any] = {"description": note} if note else {}
+    return Field(default, alias=parameter.name, **described)

@@ -1,9 +1,10 @@
 """Train language-model agents by reinforcement learning on rewards that a program can check.
 
-The names here and in `ramet.rewards` are the public API. The other modules may change.
+The names here and in `ramet.rewards`, `ramet.envs` and `ramet.tools` are the public API. The other
+modules may change.
 """
 
-from ramet.api import ask, check, evaluate, score, train
+from ramet.api import ask, check, evaluate, padded, score, train
 from ramet.core.env import Env, Step
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.message import Message
@@ -29,6 +30,7 @@ __all__ = [
     "ask",
     "check",
     "evaluate",
+    "padded",
     "read_tasks",
     "read_trees",
     "score",

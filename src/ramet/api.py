@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ramet.core.tree import Episode
+from ramet.core.tree import Episode, Tree
 
 
 def train(
@@ -21,14 +21,15 @@ def train(
     """
     from ramet.job import Job
     from ramet.runs.display import Display
+    from ramet.seeds import over_seeds
     from ramet.sets import training_sets
 
-    job = Job.load(source, options).for_training()
+    job, display = Job.load(source, options).for_training(), Display(quiet)
     rules = job.rules()
-    sets = training_sets(job, rules.reward)
+    sets = training_sets(job, rules)
     from ramet import training
 
-    return training.train(job, rules, sets, Display(quiet))
+    return over_seeds(job, lambda seeded: training.train(seeded, rules, sets, display), display)
 
 
 def evaluate(
@@ -37,14 +38,15 @@ def evaluate(
     """Measure a model on every row of `data` if that is given, or else on the held-out tasks."""
     from ramet.job import Job
     from ramet.runs.display import Display
+    from ramet.seeds import over_seeds
     from ramet.sets import evaluation_set
 
-    job = Job.load(source, options)
+    job, display = Job.load(source, options), Display(quiet)
     rules = job.rules()
-    tasks = evaluation_set(job, rules.reward, every_row="data" in options)
+    tasks = evaluation_set(job, rules, every_row="data" in options)
     from ramet import evaluation
 
-    return evaluation.evaluate(job, rules, tasks, Display(quiet))
+    return over_seeds(job, lambda one: evaluation.evaluate(one, rules, tasks, display), display)
 
 
 def ask(
@@ -93,3 +95,12 @@ def check(
     from ramet.runs.display import Display
 
     return check(Job.load(source, options), Display(quiet))
+
+
+def padded(trees: Iterable[Tree], pad_id: int) -> dict[str, Any]:
+    """Trees as torch tensors, with prompts padded on the left and responses on the right."""
+    import torch
+
+    from ramet.runs.padded import padded_arrays
+
+    return {name: torch.from_numpy(array) for name, array in padded_arrays(trees, pad_id).items()}

@@ -7,18 +7,19 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from ramet import plugins
 from ramet.core.errors import InputError, describe
 from ramet.core.message import Message
 from ramet.core.score import Score
 from ramet.core.task import Task
+from ramet.core.threads import Loop
 from ramet.data.split import identity
 from ramet.data.tasks import scan_tasks
 from ramet.job import Job
+from ramet.plugins.envs import game_of
+from ramet.plugins.rewards import REWARDS
 from ramet.rewards.gold import gold_column
 from ramet.rewards.workers import cores
 from ramet.rollout.probe import reset_once, try_reply
-from ramet.core.threads import Loop
 from ramet.runs.display import Display
 
 T = TypeVar("T")
@@ -52,8 +53,10 @@ class _Check:
     def run(self) -> dict[str, Any]:
         tasks = self._tasks()
         config = self.config
-        built_in = {config.reward, *config.add_rewards} <= {None, *plugins.REWARDS}
-        limit = config.limit or (None if built_in and not self.job.has_own_env else OWN_CODE_TASKS)
+        named = {job.config.reward for job in self.job.variants.values()} | {config.reward}
+        built_in = named | config.add_rewards.keys() <= {None, *REWARDS}
+        cheap = built_in and all(self.rules.of(task).cheap_to_start for task in tasks)
+        limit = config.limit or (None if cheap else OWN_CODE_TASKS)
         # Spread out, as files are often sorted by topic or by database.
         tried = tasks[:: max(1, len(tasks) // limit)][:limit] if limit else tasks
         self._lengths(self._resets(tried))
@@ -73,9 +76,11 @@ class _Check:
 
     def _tasks(self) -> list[Task]:
         bad: list[str] = []
-        for key in ("data", "eval_data")[: 2 if self.config.eval_data else 1]:
-            if not isinstance(source := self.job.source(key), str) or source != "shop":
-                rows = list(scan_tasks(source, self.config.columns, not self.job.has_own_env))
+        keys = ("data", "eval_data") if self.config.eval_data else ("data",)
+        for key in () if self.config.mix else keys:
+            if getattr(self.config, key) != "shop":
+                source = self.job.source(key)
+                rows = list(scan_tasks(source, self.config.columns, self.job.needs_prompt))
                 bad += [row for row in rows if isinstance(row, str)]
                 if not (good := [row for row in rows if isinstance(row, Task)]):
                     raise InputError(bad[-len(rows)])
@@ -107,7 +112,7 @@ class _Check:
             for task, result in results
             if isinstance(result, str) or result[0] != result[1]
         ]
-        if self.config.env:
+        if self.config.env or self.config.mix:
             fine = f"the same seed gives the same opening, on {len(tasks):,} tasks"
             self._note("resets", fine, faults, "problem", "tasks whose reset fails or varies")
         return [(task, result[0]) for task, result in results if not isinstance(result, str)]
@@ -145,12 +150,13 @@ class _Check:
         )
 
     def _gold(self, tasks: list[Task]) -> None:
-        reward = self.rules.reward
-        knows_gold = hasattr(reward, "gold_reply")
+        knows_gold = all(hasattr(self.rules.of(task).reward, "gold_reply") for task in tasks)
 
         async def attempt(task: Task) -> Score | None:
+            reward = self.rules.of(task).reward
             getattr(reward, "check", lambda task: None)(task)
-            gold = reward.gold_reply(task) if knows_gold else gold_column(task)  # type: ignore[union-attr]
+            is_game = game_of(self.rules.of(task).make_env)
+            gold = None if is_game else getattr(reward, "gold_reply", gold_column)(task)
             return None if gold is None else await try_reply(self.rules, task, str(gold))
 
         results = [(task, result) for task, result in self._each(attempt, tasks) if result]

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import ramet
@@ -94,6 +95,19 @@ def check(arguments: list[str]) -> None:
         raise InputError(f"these checks found a problem: {', '.join(failed)}")
 
 
+def export(arguments: list[str]) -> None:
+    """Write a run's episodes as padded tensors, for another trainer."""
+    from ramet.exporting import export_tensors
+
+    parser = Parser("export RUN --tensors FILE", "Write a run's episodes as padded tensors.")
+    parser.add_argument("source", type=Path, metavar="RUN", help="A run, or one file of trees.")
+    parser.add_argument("--tensors", type=Path, required=True, metavar="FILE", help="safetensors")
+    parser.add_argument("--pad-id", type=int, metavar="ID", help="By default, the tokenizer's.")
+    args = parser.read(arguments)[0]
+    written = _run(args.json, lambda: export_tensors(args.source, args.tensors, args.pad_id))
+    _say(f"{written['rows']:,} rows of {written['width']:,} tokens are in {written['out']}", "none")
+
+
 def list_recipes(arguments: list[str]) -> None:
     """List the built-in recipes, or print one."""
     parser = Parser("recipes [NAME]", "List the built-in recipes, or print one.")
@@ -105,7 +119,7 @@ def list_recipes(arguments: list[str]) -> None:
         text = (RECIPES / f"{args.name}.toml").read_text("utf-8")
         print(json.dumps({args.name: text}) if args.json else text.rstrip())
     else:
-        lines = (f"{name:<10} {about}" for name, about in known.items())
+        lines = (f"{name:<14} {about}" for name, about in known.items())
         print(json.dumps(known) if args.json else "\n".join(lines))
 
 
@@ -115,6 +129,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "ask": ask,
     "score": score,
     "check": check,
+    "export": export,
     "recipes": list_recipes,
 }
 

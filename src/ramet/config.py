@@ -67,6 +67,20 @@ class Penalty(Section):
     """A regular expression that the whole reply must match, in place of those blocks."""
 
 
+class Variant(Section):
+    """One environment of a mix. What it leaves out is taken from the run's own settings."""
+
+    env: str | None = None
+    options: dict[str, Any] = {}
+    data: str | None = None
+    eval_data: str | None = None
+    reward: str | None = None
+    reward_options: dict[str, Any] | None = None
+    tools: Names | None = None
+    max_turns: Count | None = None
+    legal_only: bool | None = None
+
+
 class Evaluation(Section):
     """How the model is measured, before, during and after training."""
 
@@ -79,8 +93,18 @@ class Evaluation(Section):
     """Stop after this many of those evaluations with no new best."""
     temperature: NonNegative = 0.0
     """0 is greedy."""
+    top_k: Count | None = None
+    """By default, that of training."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """By default, that of training."""
+    max_new_tokens: Count | None = None
+    """By default, that of training."""
     samples: Count = 1
-    """Episodes a task."""
+    """Episodes a task. With more than one, pass@k is reported."""
+    seed: int | None = None
+    """Of the evaluation's samples and environments. By default, the run's."""
+    mix: dict[str, Positive] = {}
+    """Environments to evaluate in, by weight, in place of those of training."""
     by: Names = ()
     """Also report success for each value of these columns."""
 
@@ -89,15 +113,19 @@ class Config(Section):
     model: str | None = None
     """A Hugging Face name, or a folder."""
     data: str | None = None
-    """A file of tasks, a Hugging Face data set (owner/name:config@split), or 'shop'."""
+    """A file of tasks, a Hugging Face data set (owner/name:config@split), reasoning-gym:NAME,
+    shop or word-problems. A game or your own environment needs none."""
     env: str | None = None
-    """A built-in name, module:name or file.py:name. Without one, a task is a single turn."""
+    """bandit, countdown, frozen-lake, sokoban, sudoku, math-retry, gsm8k, math, sql, gym:ID,
+    module:name or file.py:name. Without one, a task is a single turn."""
     reward: str | None = None
-    """A built-in name, module:name or file.py:name."""
+    """gsm8k, math, ifeval, sql, reasoning-gym, module:name or file.py:name."""
     out: str | None = None
     """The run's folder. By default, runs/NAME-DATE-TIME."""
     seed: int = 0
     """Decides the order of tasks and every sample."""
+    seeds: tuple[int, ...] = ()
+    """Run once with each of these, and report the mean and deviation."""
 
     eval_data: str | None = None
     """Tasks to evaluate on, in place of a held-out part of the data."""
@@ -109,6 +137,20 @@ class Config(Section):
     """Use at most this many training tasks, and this many evaluation tasks."""
     columns: dict[str, str] = {}
     """Your file's names for ramet's columns, as prompt=Frage answer=Antwort."""
+    generated_tasks: Count = 2000
+    """How many levels or problems are made, where they are not read from a file."""
+    task_seed: Annotated[int, Field(ge=0)] = 0
+    """Decides which those are."""
+    data_options: dict[str, Any] = {}
+    """Settings of a reasoning-gym data set."""
+    mix: dict[str, Positive] = {}
+    """Environments to train in, by weight, as sokoban=2 frozen-lake=1."""
+    envs: dict[str, Variant] = {}
+    """Named settings for the environments of a mix. In a TOML file, [envs.NAME]."""
+    tools: Names = ()
+    """calculator, search, file.py:function, or 'mcp:COMMAND' or mcp:URL for a server's tools."""
+    corpus: str | None = None
+    """What the search tool searches: rows with a text column, or a folder of text files."""
     env_options: dict[str, Any] = {}
     """Keyword arguments for the environment."""
     reward_options: dict[str, Any] = {}
@@ -126,6 +168,12 @@ class Config(Section):
     """A system message, for tasks that have none of their own."""
     prefill: str = ""
     """Text that every reply starts with."""
+    first_prefill: str | None = None
+    """Text that the first reply starts with, in place of that."""
+    legal_only: bool = False
+    """Sample only among the replies that the environment lists as legal."""
+    history: Literal["all", "none"] | Annotated[int, Field(ge=0)] = "all"
+    """The earlier turns that the model sees: all, none, or this many."""
     stop: Names = ()
     """Strings that end a reply. The reply keeps them."""
     chat_template: str | None = None
@@ -135,7 +183,7 @@ class Config(Section):
     date: datetime.date | None = None
     """The date that the chat template sees. By default, the day the run starts."""
     max_turns: Count | None = None
-    """Replies an episode. By default 3 in a built-in environment, and 20 in your own."""
+    """Replies an episode. Each built-in environment has its default, and your own has 20."""
     max_new_tokens: Count = 256
     """Tokens a reply."""
     ignore_eos: bool = False
@@ -145,7 +193,10 @@ class Config(Section):
     max_observation_chars: Count = 4000
     """A longer observation is cut, with a marker."""
     step_timeout: Positive | None = None
-    """Seconds that one call of the environment or reward may take before its episode fails."""
+    """Seconds that one call of the environment or reward may take before its episode fails. By
+    default 120 in your own environment, and else no limit."""
+    failure_reward: float | None = None
+    """What an episode earns, instead of failing, when the environment or reward breaks on it."""
     temperature: NonNegative = 1.0
     """Of training samples."""
     top_k: Count | None = None
@@ -169,6 +220,11 @@ class Config(Section):
     """How a task's tree is grown."""
     advantage: Literal["standardized", "centered", "leave-one-out"] = "standardized"
     """A reward less its group's mean, over the deviation or not; or less the others' mean."""
+    rewards_at: Literal["end", "turn"] = "end"
+    """All turns get the episode's total; or each gets what came after it, against the turns that
+    saw the same observation."""
+    discount: Annotated[float, Field(ge=0, le=1)] = 0.95
+    """How much a reward one turn later counts, with rewards at each turn."""
     mask_truncated: bool = False
     """Give no loss to episodes that hit a token, turn or context limit."""
     lr: NonNegative = 1e-5

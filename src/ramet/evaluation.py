@@ -1,11 +1,15 @@
 """Measuring a model on tasks, and asking it a new question."""
 
+import logging
+import time
 from typing import Any
 
-from ramet.core.errors import InputError
-from ramet.core.task import Task
+from ramet.core.errors import InputError, describe
+from ramet.core.task import ENV, Task
 from ramet.core.tree import Episode, Tree
+from ramet.envs.games.baselines import baselines
 from ramet.job import Job
+from ramet.plugins.envs import game_of
 from ramet.rollout.episode import Rules
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder, check_free
@@ -13,6 +17,8 @@ from ramet.runs.health import Failures
 from ramet.runs.stats import summarize
 from ramet.sampler import Sampler
 from ramet.settings import dump_config
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dict[str, Any]:
@@ -49,7 +55,13 @@ def ask(job: Job, question: str, data: dict[str, Any]) -> Episode:
 
 
 def measure(
-    sampler: Sampler, tasks: list[Task], run: RunFolder, display: Display, name: str
+    sampler: Sampler,
+    tasks: list[Task],
+    run: RunFolder,
+    display: Display,
+    name: str,
+    *,
+    with_baselines: bool = True,
 ) -> tuple[list[Tree], dict[str, Any]]:
     """Play `tasks` with the evaluation settings, writing each tree to `trees/NAME.jsonl`."""
     settings = sampler.config.evaluation
@@ -65,6 +77,31 @@ def measure(
             if failures.hopeless():
                 failures.judge()
 
-        trees = sampler.for_evaluation(tasks, each)
+        # One environment after another, so that each has a time of its own.
+        trees, by_env = [], {}
+        for env in sampler.rules.variants or [""]:
+            if own := [task for task in tasks if not env or task.data[ENV] == env]:
+                start = time.perf_counter()
+                trees += (grown := sampler.for_evaluation(own, each))
+                by_env[env] = summarize(grown, settings.by) | {
+                    "seconds": time.perf_counter() - start
+                }
+                if with_baselines:
+                    by_env[env] |= _baselines(sampler, own)
     failures.judge()
-    return trees, summarize(trees, settings.by)
+    if "" in by_env:
+        return trees, by_env[""]
+    seconds = sum(summary["seconds"] for summary in by_env.values())
+    return trees, summarize(trees, settings.by) | {"seconds": seconds, "by_env": by_env}
+
+
+def _baselines(sampler: Sampler, tasks: list[Task]) -> dict[str, Any]:
+    rules = sampler.rules.of(tasks[0])
+    if not (make := game_of(rules.make_env)):
+        return {}
+    seeded = [(task, sampler.seed_of(task, "eval")) for task in tasks]
+    try:
+        return {"baselines": baselines(make, seeded, rules.max_turns)}
+    except Exception as error:
+        log.warning("There are no baselines, as the game raised %s", describe(error))
+        return {}

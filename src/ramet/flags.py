@@ -21,7 +21,7 @@ _HEADINGS = {
 }
 """The option that opens each part of the help."""
 
-_TEXT = ("system", "prefill", "stop", "sql.prompt")
+_TEXT = ("system", "prefill", "first_prefill", "stop", "sql.prompt")
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,25 +1,32 @@
 """Everything that is read and checked before the model loads: tasks, environment and reward."""
 
 import datetime
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ramet import plugins
+from ramet import mix
 from ramet.config import Config
 from ramet.core.errors import InputError
+from ramet.core.sampling import derive_seed
 from ramet.core.task import Task
+from ramet.data.generated import REASONING_GYM, reasoning_gym_rows, word_problems
 from ramet.data.split import hold_out
 from ramet.data.tasks import read_tasks
+from ramet.plugins.envs import BUILT_IN, GAMES, ON_PROMPTS, default_turns, game_of, make_env
+from ramet.plugins.rewards import REWARDS, make_reward
+from ramet.plugins.user_code import IN_MEMORY, name_of
 from ramet.rollout.episode import Rules
 from ramet.runs.folder import check_free
 from ramet.settings import load_config
 from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
-from ramet.user_code import IN_MEMORY, name_of
 
 _OBJECTS = ("data", "eval_data", "env", "reward")
+_OWN_ENV_TIMEOUT = 120.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Job:
     name: str
     config: Config
     objects: Mapping[str, Any] = field(default_factory=dict)
-    """Data, environments and rewards that were passed from Python rather than by name."""
+    """Data, environments, tools and rewards that were passed from Python rather than by name."""
 
     @classmethod
     def load(cls, source: str | Path | None, options: Mapping[str, Any]) -> "Job":
@@ -36,14 +43,24 @@ class Job:
             for key in _OBJECTS
             if not isinstance(value := options.get(key), str | Path | None)
         }
-        names = {key: name_of(value) for key, value in objects.items()}
+        names: dict[str, Any] = {key: name_of(value) for key, value in objects.items()}
+        if isinstance(tools := options.get("tools"), list | tuple):
+            objects["tools"] = tools
+            names["tools"] = [tool if isinstance(tool, str) else name_of(tool) for tool in tools]
         config = _completed(load_config(source, {**options, **names}))
-        named = source or (None if "data" in objects else config.data) or "run"
-        return cls(Path(named).name.partition(".")[0] or "run", config, objects)
+        game = config.env if config.env in GAMES else None
+        named = source or (None if "data" in objects else config.data) or game or "run"
+        return cls(Path(named).name.partition(".")[0].replace(":", "-") or "run", config, objects)
+
+    @cached_property
+    def variants(self) -> dict[str, "Job"]:
+        """A job for each environment of a mix."""
+        configs = mix.variants(self.config) if self.config.mix else {}
+        return {name: self._variant(config) for name, config in configs.items()}
 
     @property
-    def has_own_env(self) -> bool:
-        return self.config.env is not None and self.config.env not in plugins.ENVS
+    def needs_prompt(self) -> bool:
+        return self.config.env is None or self.config.env in ON_PROMPTS
 
     @property
     def with_database(self) -> Config:
@@ -53,35 +70,57 @@ class Job:
         return self.config
 
     def rules(self, *, scored: bool = True) -> Rules:
+        if self.variants:
+            return Rules(variants={n: job.rules(scored=scored) for n, job in self.variants.items()})
         config = self.with_database
-        if scored and not (config.env or config.reward):
-            names = ", ".join(plugins.REWARDS)
+        if scored and not config.reward and config.env in (None, "tools"):
+            names = ", ".join(REWARDS)
             raise InputError(f"give a --reward ({names} or file.py:name), or an --env that pays")
+        env = make_env(config, self.objects.get("env"), self.objects.get("tools"))
+        if config.legal_only and self.needs_prompt:
+            raise InputError("--legal-only needs an --env that lists its choices, as games do")
         return Rules(
-            plugins.make_env(config, self.objects.get("env")),
-            plugins.make_reward(config, self.objects.get("reward")) if scored else None,
+            env,
+            make_reward(config, self.objects.get("reward")) if scored else None,
             config.max_turns or 1,
             config.max_observation_chars,
             config.step_timeout,
+            config.failure_reward,
+            config.legal_only,
+            cheap_to_start=config.env is None or config.env in BUILT_IN,
         )
 
     def source(self, key: str) -> Any:
-        """Where the tasks of `data` or `eval_data` are."""
-        source = self.objects.get(key, getattr(self.config, key))
-        if source is None:
+        """Where the tasks of `data` or `eval_data` are: a name, or the rows themselves."""
+        config = self.config
+        source = self.objects.get(key, getattr(config, key))
+        if source is None and self.needs_prompt:
             raise InputError(f"give the tasks with --{key.replace('_', '-')} FILE")
-        if isinstance(source, str) and source.startswith(IN_MEMORY):
+        if not isinstance(source, str | None):
+            return source
+        count, seed = config.generated_tasks, config.task_seed + (key == "eval_data")
+        if source is None:
+            return self._levels(count, seed)
+        if source.startswith(IN_MEMORY):
             raise InputError(f"the run's {key} was a {source}, which no file holds; give it again")
-        return source
+        if source.startswith(REASONING_GYM):
+            name = source.removeprefix(REASONING_GYM)
+            return reasoning_gym_rows(name, count, seed, config.data_options)
+        if source == "shop":
+            return shop_tasks()[key == "eval_data"]
+        return word_problems(count, seed) if source == "word-problems" else source
 
     def tasks(self, key: str) -> list[Task]:
-        if isinstance(source := self.source(key), str) and source == "shop":
-            return shop_tasks()[key == "eval_data"]
-        return read_tasks(source, self.config.columns, need_prompt=not self.has_own_env)
+        if self.variants:
+            sets = {name: ([], job.tasks(key)) for name, job in self.variants.items()}
+            return mix.merged(self.config, sets)[1]  # type: ignore[arg-type]
+        return read_tasks(self.source(key), self.config.columns, need_prompt=self.needs_prompt)
 
     def split(self) -> tuple[list[Task], list[Task]]:
         """(training, held out), before `limit` and with nothing dropped."""
         config = self.config
+        if self.variants:
+            return mix.merged(config, {name: job.split() for name, job in self.variants.items()})
         if config.eval_data:
             return self.tasks("data"), self.tasks("eval_data")
         if config.data == "shop" and config.held_out:
@@ -111,24 +150,50 @@ class Job:
     def changed(self, **options: Any) -> "Job":
         return replace(self, config=self.config.model_copy(update=options))
 
+    def _variant(self, config: Config) -> "Job":
+        def same(key: str) -> bool:
+            return getattr(config, key) == getattr(self.config, key)
+
+        return Job(
+            self.name, _completed(config), {k: v for k, v in self.objects.items() if same(k)}
+        )
+
+    def _levels(self, count: int, seed: int) -> list[Task]:
+        """A game's levels are made now, so that held-out ones can be kept out of training."""
+        make = game_of(make_env(self.config, self.objects.get("env")))
+        game = make and make()
+        rngs = (random.Random(derive_seed("level", seed, index)) for index in range(count))
+        levels = [game.generate(rng) if game else {} for rng in rngs]
+        getattr(game, "close", lambda: None)()
+        return [Task(f"{seed}-{index}", (), level) for index, level in enumerate(levels)]
+
 
 def _completed(config: Config) -> Config:
     """Fill in what follows from the rest, so that the stored config says all of it."""
+    dated = config.model_copy(update={"date": config.date or datetime.date.today()})
+    if config.mix:
+        return dated
+    if config.evaluation.mix:
+        raise InputError("--evaluation.mix needs --mix, the environments to train on")
     has_database = config.db or config.db_root or config.data == "shop"
-    env = config.env or ("sql" if has_database or config.reward == "sql" else None)
-    if not env and config.reward in plugins.ENVS and (config.max_turns or 1) > 1:
+    env = config.env or ("tools" if config.tools else None)
+    env = env or ("sql" if has_database or config.reward == "sql" else None)
+    if not env and config.reward in ON_PROMPTS and (config.max_turns or 1) > 1:
         env = config.reward
-    reward = config.reward or (env if env in plugins.REWARDS else None)
+    reward = config.reward or (env if env in REWARDS else None)
+    if not reward and (config.data or "").startswith(REASONING_GYM):
+        reward = "reasoning-gym"
     db_root = config.db_root
     if reward == "sql" and not has_database and config.data:
         beside = (Path(config.data).expanduser().parent / name for name in ROOT_NAMES)
         db_root = next((str(folder) for folder in beside if folder.is_dir()), None)
-    return config.model_copy(
+    may_hang = env is not None and env not in BUILT_IN
+    return dated.model_copy(
         update={
             "env": env,
             "reward": reward,
             "db_root": db_root,
-            "max_turns": config.max_turns or (3 if env in plugins.ENVS else 20 if env else 1),
-            "date": config.date or datetime.date.today(),
+            "max_turns": config.max_turns or default_turns(env),
+            "step_timeout": config.step_timeout or (_OWN_ENV_TIMEOUT if may_hang else None),
         }
     )

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ramet import plugins
 from ramet.config import Config
+from ramet.core.env import SingleTurn
 from ramet.core.errors import BrokenTask, InputError, describe
 from ramet.core.message import Message
 from ramet.core.task import Task
+from ramet.core.threads import Loop
 from ramet.data.text import open_text
 from ramet.model.load import configured_end_ids, context_limit, load_tokenizer
 from ramet.rollout.episode import Rules
 from ramet.rollout.policy import ContextFull
 from ramet.rollout.probe import reset_once
 from ramet.rollout.renderer import Renderer
-from ramet.core.threads import Loop
 
 _LONGEST_TOKEN = 256
 
@@ -33,6 +33,7 @@ def make_renderer(config: Config) -> tuple[Renderer, int]:
         load_tokenizer(config.model),
         system=config.system,
         prefill=config.prefill,
+        first_prefill=config.first_prefill,
         stop=config.stop,
         end_ids=configured_end_ids(config.model),
         template=template,
@@ -47,14 +48,13 @@ def make_renderer(config: Config) -> tuple[Renderer, int]:
     return renderer, config.max_context or limit or 2**15
 
 
-def openings(
-    config: Config, rules: Rules, tasks: list[Task], loop: Loop
-) -> Iterator[tuple[Task, list[Message]]]:
+def openings(rules: Rules, tasks: list[Task], loop: Loop) -> Iterator[tuple[Task, list[Message]]]:
     """A user's environment may be slow or costly to start, so it is not started just to look."""
     for task in tasks:
-        if config.env not in plugins.ENVS:
-            if task.messages and config.env is None:
-                yield task, task.messages
+        if rules.of(task).make_env is SingleTurn:
+            yield task, task.messages
+            continue
+        if not rules.of(task).cheap_to_start:
             continue
         try:
             yield task, loop.run(reset_once(rules, task))

@@ -11,7 +11,7 @@ from typing import Any
 
 from ramet.core.errors import InputError
 from ramet.core.store import FORMAT
-from ramet.core.task import Task
+from ramet.core.task import ENV, Task
 from ramet.core.tree import Tree
 from ramet.evaluation import measure
 from ramet.job import Job
@@ -65,6 +65,8 @@ class Record:
         """Log one step, and return a note for the progress bar."""
         stats = summarize(trees)
         del stats["success_interval"]
+        if self.config.mix:
+            stats["by_env"] = summarize(trees, [ENV])["by"][ENV]
         rewards = ({e.score.value for e in tree.episodes() if e.score} for tree in trees)
         varied = sum(len(values) > 1 for values in rewards)
         row = {"step": schedule.step, **stats, **metrics, "tokens_flat": batch.tokens_flat}
@@ -116,7 +118,9 @@ class Record:
         )
         if best := self.summary.get("best"):
             self.display.say(f"The best model, from step {best['step']}, is in checkpoints/best.")
-        self.display.say(f'Try the model: ramet ask {self.run.path} "your question"')
+        asks = self.sets.training[0].messages and not self.config.mix
+        command = f'ask {self.run.path} "your question"' if asks else f"eval {self.run.path}"
+        self.display.say(f"Try the model: ramet {command}")
         return self.summary
 
     def abandon(self, error: BaseException) -> None:
@@ -140,7 +144,10 @@ class Record:
         """Once for each set and step, however many callers want it."""
         step = self.summary["steps"]
         if (name, step) not in self._results:
-            result = measure(self.sampler, tasks, self.run, self.display, f"{name}-{step:06}")
+            file, first = f"{name}-{step:06}", step == 0
+            result = measure(
+                self.sampler, tasks, self.run, self.display, file, with_baselines=first
+            )
             self._results = {k: v for k, v in self._results.items() if k[1] in (0, step)}
             self._results[name, step] = result
             self.run.add_rows("evaluations", {"step": step, "set": name, **result[1]})

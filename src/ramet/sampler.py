@@ -8,6 +8,7 @@ from typing import Self
 from ramet.core.errors import InputError
 from ramet.core.sampling import Sampling, derive_seed
 from ramet.core.task import Task
+from ramet.core.threads import Loop
 from ramet.core.tree import Tree
 from ramet.engines.local import LocalEngine
 from ramet.job import Job
@@ -16,7 +17,6 @@ from ramet.model.load import load_model
 from ramet.prompts import make_renderer, openings, prompt_length
 from ramet.rollout.episode import Rules, independent
 from ramet.rollout.policy import Policy
-from ramet.core.threads import Loop
 
 _EPISODES_AT_ONCE = 512
 
@@ -52,8 +52,15 @@ class Sampler:
     def for_evaluation(self, tasks: list[Task], each: Callable[[Tree], None]) -> list[Tree]:
         """With the same seeds every time. `each` gets the trees in order, as they finish."""
         c = self.config
-        sampling = Sampling(c.max_new_tokens, c.evaluation.temperature, c.top_k, c.top_p)
-        return self._loop.run(self._grow(tasks, sampling, c.evaluation.samples, "eval", each))
+        own = c.evaluation
+        tokens, top_k = own.max_new_tokens or c.max_new_tokens, own.top_k or c.top_k
+        sampling = Sampling(tokens, own.temperature, top_k, own.top_p or c.top_p)
+        return self._loop.run(self._grow(tasks, sampling, own.samples, "eval", each))
+
+    def seed_of(self, task: Task, step: int | str, repeat: int = 1) -> int:
+        """The seed of a task's environment, from which its samples' seeds follow."""
+        own = self.config.evaluation.seed if step == "eval" else None
+        return derive_seed(self.config.seed if own is None else own, step, task.id, repeat)
 
     def update(self, version: int) -> None:
         """The learner has changed the weights in place."""
@@ -67,14 +74,16 @@ class Sampler:
         step: int | str,
         each: Callable[[Tree], None],
     ) -> list[Tree]:
-        policy = Policy(self.engine, self.renderer, sampling, self.max_context)
+        history = self.config.history
+        turns = history if isinstance(history, int) else {"all": None, "none": 0}[history]
+        policy = Policy(self.engine, self.renderer, sampling, self.max_context, turns)
         room = asyncio.Semaphore(max(1, _EPISODES_AT_ONCE // samples))
         repeats: Counter[str] = Counter()
 
         async def grow(task: Task) -> Tree:
             # A task that comes twice in one step must not be sampled the same way twice.
             repeats[task.id] += 1
-            seed = derive_seed(self.config.seed, step, task.id, repeats[task.id])
+            seed = self.seed_of(task, step, repeats[task.id])
             async with room:
                 return await independent(task, self.rules, policy, samples=samples, seed=seed)
 
@@ -86,7 +95,7 @@ class Sampler:
 
     def _longest_prompt(self, tasks: list[Task]) -> int:
         longest = 0
-        for task, messages in openings(self.config, self.rules, tasks, self._loop):
+        for task, messages in openings(self.rules, tasks, self._loop):
             try:
                 longest = max(longest, prompt_length(self.renderer, messages, self.max_context))
             except InputError as error:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.task import Task
-from ramet.core.tree import Reward
 from ramet.data.split import hold_out, identity
 from ramet.job import Job
+from ramet.rollout.episode import Rules
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +21,18 @@ class Sets:
     held_out: list[Task]
 
 
-def training_sets(job: Job, reward: Reward | None) -> Sets:
+def training_sets(job: Job, rules: Rules) -> Sets:
     """No evaluation task is trained on, and no task that its own checker calls broken is used."""
-    config, screen = job.config, _Screen(reward)
+    config, screen = job.config, _Screen(rules)
     training, held_out = _split(job, screen)
-    if config.eval_data:
+    if config.eval_data or config.mix:
         seen = set(map(identity, held_out))
         fresh = [task for task in training if identity(task) not in seen]
         if not fresh:
             raise InputError("every training task is also in --eval-data, so none is left")
         if len(fresh) < len(training):
             log.warning(
-                "%d tasks are also in --eval-data, and are not trained on.",
+                "%d tasks are also evaluated, and are not trained on.",
                 len(training) - len(fresh),
             )
         training = fresh
@@ -44,26 +44,25 @@ def training_sets(job: Job, reward: Reward | None) -> Sets:
     return sets
 
 
-def evaluation_set(job: Job, reward: Reward | None, *, every_row: bool) -> list[Task]:
+def evaluation_set(job: Job, rules: Rules, *, every_row: bool) -> list[Task]:
     """Every row of the data, or else just the tasks that training would hold out."""
-    screen = _Screen(reward)
+    screen = _Screen(rules)
     if every_row:
         tasks = job.tasks("data")[: job.config.limit]
         screen.report("count as failed", fatal=len(screen.sound(tasks)) < len(tasks) / 2)
         return tasks
-    training, held_out = (
-        ([], job.tasks("eval_data")) if job.config.eval_data else _split(job, screen)
-    )
+    given = job.config.eval_data and not job.config.mix
+    training, held_out = ([], job.tasks("eval_data")) if given else _split(job, screen)
     tasks = screen.sound(held_out or training, job.config.limit)
     screen.report("are left out", fatal=not tasks)
     return tasks
 
 
 class _Screen:
-    """Puts tasks to the reward's `check`, each once, and only as many as are needed."""
+    """Puts tasks to the reward and a built-in environment: each once, and no more than needed."""
 
-    def __init__(self, reward: Reward | None) -> None:
-        self._check = getattr(reward, "check", lambda task: None)
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
         self._seen: dict[int, tuple[Task, str]] = {}
 
     def sound(self, tasks: list[Task], limit: int | None = None) -> list[Task]:
@@ -81,6 +80,13 @@ class _Screen:
             log.warning("%s: %s (tasks with this fault: %d)", firsts[cause].origin, cause, count)
         log.warning("%s, and %s.", share, fate)
 
+    def _check(self, task: Task) -> None:
+        rules = self._rules.of(task)
+        if check := getattr(rules.reward, "check", None):
+            check(task)
+        if rules.cheap_to_start:
+            rules.make_env().reset(task, 0)
+
     def _fault(self, task: Task) -> str:
         if id(task) not in self._seen:
             try:
@@ -96,6 +102,10 @@ def _split(job: Job, screen: _Screen) -> tuple[list[Task], list[Task]]:
     config = job.config
     training, held_out = job.split()
     one_sided = held_out and not (screen.sound(training, 1) and screen.sound(held_out, 1))
-    if one_sided and not config.eval_data and (sound := screen.sound(training + held_out)):
+    if (
+        one_sided
+        and not (config.eval_data or config.mix)
+        and (sound := screen.sound(training + held_out))
+    ):
         return hold_out(sound, config.held_out, config.hold_out_by)
     return training, held_out

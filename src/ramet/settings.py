@@ -15,7 +15,8 @@ from ramet.data.text import open_text
 
 RECIPES = Path(__file__).with_name("recipes")
 
-_PATHS = ("model", "data", "eval_data", "db", "db_root", "chat_template")
+_PATHS = ("model", "data", "eval_data", "db", "db_root", "corpus", "chat_template")
+_GENERATED = ("shop", "word-problems")
 _CODE = ("env", "reward")
 
 
@@ -72,6 +73,11 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     for name in _CODE:
         if name in top and top[name] != base.get(name):
             merged.pop(f"{name}_options", None)
+    # A mix is replaced whole, and it and a single environment replace each other.
+    if top.get("env") or "mix" in top:
+        merged.pop("mix", None)
+    if top.get("mix") and merged.pop("env", None):
+        merged.pop("env_options", None)
     # Steps and epochs both say how long to train, so the nearer setting replaces the other.
     if {"steps", "epochs"} & top.keys():
         merged["steps"] = merged["epochs"] = None
@@ -105,10 +111,19 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     anchored = dict(values)
     for key in (*_PATHS, *_CODE):
-        if isinstance(value := values.get(key), str) and value != "shop":
+        if isinstance(value := values.get(key), str) and value not in _GENERATED:
             anchored[key] = absolute(value, key in _CODE)
-    if added := values.get("add_rewards"):
-        anchored["add_rewards"] = {absolute(spec, True): weight for spec, weight in added.items()}
+    for key in ("add_rewards", "mix"):
+        if weights := values.get(key):
+            anchored[key] = {absolute(spec, True): weight for spec, weight in weights.items()}
+    if tools := values.get("tools"):
+        anchored["tools"] = [
+            absolute(t, True) for t in ([tools] if isinstance(tools, str) else tools)
+        ]
+    if "evaluation" in values:
+        anchored["evaluation"] = _anchored(values["evaluation"], folder)
+    if "envs" in values:
+        anchored["envs"] = {name: _anchored(own, folder) for name, own in values["envs"].items()}
     return anchored
 
 

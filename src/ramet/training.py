@@ -9,7 +9,7 @@ from ramet.config import Config
 from ramet.data.split import batches
 from ramet.job import Job
 from ramet.learn.batch import make_batch
-from ramet.learn.credit import grpo
+from ramet.learn.credit import by_turn, grpo
 from ramet.learn.learner import Learner
 from ramet.learn.optimizer import Optimizer
 from ramet.learn.schedule import Schedule
@@ -35,11 +35,13 @@ def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any
 def _loop(config: Config, sets: Sets, sampler: Sampler, record: Record) -> str:
     """Returns why training ended."""
     learner = _learner(config, sampler)
-    credit = partial(grpo, kind=config.advantage, mask_truncated=config.mask_truncated)
+    method = partial(by_turn, discount=config.discount) if config.rewards_at == "turn" else grpo
+    credit = partial(method, kind=config.advantage, mask_truncated=config.mask_truncated)
     schedule = _schedule(config, len(sets.training))
+    order = batches(sets.training, config.tasks_per_step, config.seed, config.epochs, config.mix)
 
     with record.display.bar("training") as progress:
-        for tasks in batches(sets.training, config.tasks_per_step, config.seed, config.epochs):
+        for tasks in order:
             start, step = time.perf_counter(), schedule.step + 1
             trees = sampler.for_training(tasks, step)
             record.check(trees)

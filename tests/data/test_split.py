@@ -30,9 +30,8 @@ def test_each_epoch_has_every_task_once_in_a_new_order():
 
 def sets_of(source, **options):
     job = Job.load(source, options)
-    reward = job.rules().reward
-    sets = training_sets(job, reward)
-    assert evaluation_set(job, reward, every_row=False) == sets.held_out
+    sets = training_sets(job, job.rules())
+    assert evaluation_set(job, job.rules(), every_row=False) == sets.held_out
     return sets
 
 

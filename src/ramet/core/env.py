@@ -1,8 +1,8 @@
 """The environment protocol: messages in, messages out, never tokens."""
 
 import inspect
-from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeAlias
 
@@ -23,12 +23,17 @@ class Step:
     done: bool = False
     truncated: bool = False
     """The environment stopped at a limit of its own, before the task came to an end."""
+    ending: str = ""
+    """How the episode ended, in a word or two. Evaluation counts each kind."""
+    counts: Mapping[str, float] = field(default_factory=dict)
+    """Added up over the episode and averaged in evaluation, such as `{"valid_actions": 1}`."""
 
 
 class Env(Protocol):
     """One instance plays one episode. Each method may be `def` or `async def`.
 
-    An environment may also have `close()`, which is called however the episode ends.
+    It may also have `close()`, called however the episode ends; `tidy(text)`, which mends a reply
+    before `step` sees it; `choices()`, the replies allowed now under `--legal-only`; and `fork()`.
     """
 
     def reset(self, task: Task, seed: int) -> Observation | Awaitable[Observation]:

@@ -1,10 +1,12 @@
 """The errors that ramet raises on purpose."""
 
 import difflib
+import importlib
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 _NOT_USER_CODE = (
     str(Path(__file__).parents[1]),
@@ -36,3 +38,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing when none is near."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def require(module: str, package: str) -> Any:
+    """Import what a plain install does not bring."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"this needs {package}: pip install {package} ({error})") from error

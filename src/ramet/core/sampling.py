@@ -16,6 +16,8 @@ class Sampling:
     stop: tuple[str, ...] = ()
     end_ids: tuple[int, ...] = ()
     seed: int = 0
+    choices: tuple[tuple[int, ...], ...] = ()
+    """If there are any, the reply is one of these. None is the start of another."""
 
     @property
     def greedy(self) -> bool:
@@ -24,7 +26,7 @@ class Sampling:
     @property
     def restricted(self) -> bool:
         """Whether some tokens are ruled out, so that the candidates must be recorded."""
-        return not self.greedy and (self.top_k is not None or self.top_p < 1)
+        return not self.greedy and (self.top_k is not None or self.top_p < 1 or bool(self.choices))
 
 
 def derive_seed(*path: int | str) -> int:

@@ -1,6 +1,7 @@
 """What a reward returns."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,7 +27,7 @@ def as_score(result: Any) -> Score:
         result,
         value=_finite(result.value),
         success=None if result.success is None else bool(result.success),
-        parts={str(name): _finite(part) for name, part in result.parts.items()},
+        parts=finite_values(result.parts),
         reason=str(result.reason),
     )
 
@@ -42,6 +43,10 @@ def total(scores: list[Score]) -> Score:
     reasons = [score.reason for score in scores if score.reason]
     success = verdicts[-1] if verdicts else value >= 1
     return Score(value, success, parts, reasons[-1] if reasons else "")
+
+
+def finite_values(named: Mapping[str, Any]) -> dict[str, float]:
+    return {str(name): _finite(value) for name, value in named.items()}
 
 
 def _finite(number: Any) -> float:

@@ -30,7 +30,7 @@ def dump_tree(tree: Tree) -> str:
         record = vars(turn) | {
             "logprobs": [round(value, 6) for value in turn.logprobs],
             "entropies": [round(value, 4) for value in turn.entropies],
-            "sampling": asdict(turn.sampling),
+            "sampling": vars(turn.sampling),
             "score": turn.score and asdict(turn.score),
         }
         if turn.parent is None:
@@ -52,12 +52,14 @@ def load_tree(record: dict[str, Any]) -> Tree:
         if fields["parent"] is None:
             fields = opening | fields
             opening = {name: fields[name] for name in ("inputs", "context_ids")}
-        sampling: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in fields["sampling"].items()
-        }
+        sampling = {name: _frozen(value) for name, value in fields["sampling"].items()}
         score = fields["score"] and Score(**fields["score"])
         tree.add(Turn(**fields | {"sampling": Sampling(**sampling), "score": score}))
     return tree
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def read_trees(path: str | Path) -> Iterator[Tree]:

@@ -6,6 +6,9 @@ from typing import Any
 
 from ramet.core.message import Message, as_messages
 
+ENV = "env"
+"""In a mix, the column that names a task's environment."""
+
 
 class _Data(dict[str, Any]):
     """A sheet's headers are lower-cased, and code may still spell them as the sheet does."""

@@ -85,8 +85,8 @@ class UserCode:
     is a daemon, so a call that hangs cannot keep the process alive.
     """
 
-    def __init__(self, timeout: float | None = None) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float | None = None, advice: str = " (--step-timeout)") -> None:
+        self.timeout, self._advice = timeout, advice
         self._jobs: _Jobs | None = None
 
     async def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -103,7 +103,7 @@ class UserCode:
             if not limit.expired():
                 raise
             self.close()  # Its thread is stuck, so later calls get a new one.
-            raise TimeoutError(f"no answer in {self.timeout:g} s (--step-timeout)") from None
+            raise TimeoutError(f"no answer in {self.timeout:g} s{self._advice}") from None
 
     def close(self) -> None:
         if self._jobs:

@@ -48,7 +48,10 @@ class Turn:
 
     reward: float = 0.0
     """What the environment paid for this step."""
+    counts: dict[str, float] = field(default_factory=dict)
     status: Status = "open"
+    ending: str = ""
+    """How the episode ended, on its last turn: the environment's word, or the limit it met."""
     score: Score | None = None
     """The whole episode's score, on its last turn. A failed episode has none."""
     error: str = ""
@@ -149,6 +152,12 @@ class Episode:
     @property
     def success(self) -> bool:
         return bool(self.score and self.score.success)
+
+    @property
+    def entropy(self) -> float | None:
+        """The mean over its sampled tokens, in nats."""
+        values = [value for turn in self.turns for value in turn.entropies]
+        return sum(values) / len(values) if values else None
 
     @property
     def error(self) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ramet.core.errors import InputError, suggest
+from ramet.data.levels import holds_levels, read_levels
 from ramet.data.rows import Row
 from ramet.data.sheet import read_sheet
 from ramet.data.text import MAX_LINE_CHARS, open_bytes, open_text, undecodable
@@ -49,7 +50,10 @@ def _read_file(path: Path, expected: Collection[str]) -> Iterator[Row]:
         raise InputError(f"{path} is a database, not a file of tasks; give it as --db")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with open_text(path) as text:
-        start = text.read(4096).lstrip()[:1]
+        head = text.read(4096)
+    start = head.lstrip()[:1]
+    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv") and holds_levels(head):
+        return read_levels(path)
     if suffix in (".jsonl", ".ndjson", ".json") or (
         suffix not in (".csv", ".tsv") and start in "[{"
     ):

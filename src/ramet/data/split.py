@@ -1,13 +1,15 @@
 """Holding tasks out, and the order in which the rest are trained on."""
 
+import heapq
+import itertools
 import json
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ramet.core.errors import InputError, suggest
 from ramet.core.sampling import derive_seed
-from ramet.core.task import Task
+from ramet.core.task import ENV, Task
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +17,8 @@ log = logging.getLogger(__name__)
 def identity(task: Task) -> str:
     """Equal for tasks that ask the same thing, whatever their ids, case or spacing."""
     if not task.messages:
-        return json.dumps([task.data or task.id], sort_keys=True, default=str)
+        level = {name: value for name, value in task.data.items() if name != ENV}
+        return json.dumps([level or task.id], sort_keys=True, default=str)
     text = " ".join(word for message in task.messages for word in message["content"].split())
     return f"{task.data.get('db_id', '')} {text.casefold()}"
 
@@ -57,16 +60,29 @@ def hold_out(
     return [task for task in tasks if id(task) not in chosen], held
 
 
-def batches(tasks: list[Task], size: int, seed: int, epochs: int | None) -> Iterator[list[Task]]:
-    """Every task once an epoch, in a new order each time. Only the very last batch may be short."""
-    batch: list[Task] = []
-    epoch = 0
-    while epochs is None or epoch < epochs:
-        for task in random.Random(derive_seed(seed, "epoch", epoch)).sample(tasks, len(tasks)):
-            batch.append(task)
-            if len(batch) == size:
-                yield batch
-                batch = []
-        epoch += 1
-    if batch:
+def batches(
+    tasks: list[Task], size: int, seed: int, epochs: int | None, weights: Mapping[str, float] = {}
+) -> Iterator[list[Task]]:
+    """Every task once an epoch, in a new order each time. Only the very last batch may be short.
+
+    With `weights`, each environment comes up in proportion, and goes through its tasks at its own
+    pace. An epoch is then as many tasks as there are in all.
+    """
+    sets = {name: [task for task in tasks if task.data[ENV] == name] for name in weights}
+    streams = {name: _shuffled(own, derive_seed(seed, name)) for name, own in sets.items() if own}
+    stream = interleaved(streams, weights) if weights else _shuffled(tasks, seed)
+    stream = itertools.islice(stream, epochs and epochs * len(tasks))
+    while batch := list(itertools.islice(stream, size)):
         yield batch
+
+
+def interleaved(sets: Mapping[str, Iterable[Task]], weights: Mapping[str, float]) -> Iterator[Task]:
+    def spaced(name: str) -> Iterator[tuple[float, Task]]:
+        return (((i + 0.5) / weights[name], task) for i, task in enumerate(sets[name]))
+
+    return (task for _, task in heapq.merge(*map(spaced, sets), key=lambda pair: pair[0]))
+
+
+def _shuffled(tasks: list[Task], seed: int) -> Iterator[Task]:
+    for epoch in itertools.count():
+        yield from random.Random(derive_seed(seed, "epoch", epoch)).sample(tasks, len(tasks))

@@ -47,6 +47,17 @@ def draw(logits: Tensor, rows: list[int], uniforms: list[float], params: Samplin
     ]
 
 
+def draw_among(
+    logits: Tensor, rows: list[int], uniforms: list[float], params: Sampling, tokens: list[int]
+) -> list[Draw]:
+    """As `draw`, from a vocabulary of only these tokens."""
+    draws = []
+    for drawn in draw(logits[:, tokens], rows, uniforms, params):
+        candidates = [tokens[i] for i in drawn.candidates] if drawn.candidates else tokens
+        draws.append(Draw(tokens[drawn.token], drawn.logprob, drawn.entropy, candidates))
+    return draws
+
+
 def _allowed(logits: Tensor, params: Sampling) -> Tensor:
     """top-k, then the fewest of those tokens whose renormalised probability reaches top-p."""
     top = logits.topk(min(params.top_k or logits.shape[-1], logits.shape[-1]))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ramet.core.sampling import Sampling
-from ramet.engines.draw import Draw, draw
+from ramet.engines.draw import Draw, draw, draw_among
 from ramet.engines.engine import Completion, StopCheck
 from ramet.engines.runner import PlainRunner, Runner, Stream, TrieRunner
 from ramet.model.model import Model
@@ -30,6 +30,11 @@ class _Request:
     completion: Completion
     future: asyncio.Future[Completion]
 
+    def allowed(self) -> tuple[int, ...]:
+        """The tokens that go on with one of the choices. Empty when there are no choices."""
+        ids = tuple(self.completion.ids)
+        return tuple(sorted({c[len(ids)] for c in self.params.choices if c[: len(ids)] == ids}))
+
     def take(self, drawn: Draw) -> bool:
         """Add a token, and say whether it was the last."""
         out = self.completion
@@ -41,6 +46,8 @@ class _Request:
             out.candidates.append(drawn.candidates)
         if drawn.token in self.params.end_ids:
             out.finish = "end"
+        elif self.params.choices:
+            out.finish = "stop" if tuple(out.ids) in self.params.choices else "length"
         elif self.stopped and self.stopped(out.ids):
             out.finish = "stop"
         return out.finish != "length" or len(out.ids) == self.params.max_new_tokens
@@ -167,14 +174,19 @@ class LocalEngine:
     @torch.inference_mode()
     def _step(self, batch: list[_Request]) -> list[_Request]:
         logits, rows = self.runner.step([request.stream for request in batch])
-        alike: defaultdict[Sampling, list[_Request]] = defaultdict(list)
+        alike: defaultdict[tuple[Sampling, tuple[int, ...]], list[_Request]] = defaultdict(list)
         for request in batch:
             if request.stream in rows:
-                alike[replace(request.params, seed=0, max_new_tokens=1)].append(request)
+                params = replace(request.params, seed=0, max_new_tokens=1, choices=())
+                alike[params, request.allowed()].append(request)
         finished = []
-        for params, requests in alike.items():
+        for (params, allowed), requests in alike.items():
             indices = [rows[request.stream] for request in requests]
-            drawn = draw(logits, indices, [request.rng.random() for request in requests], params)
+            uniforms = [request.rng.random() for request in requests]
+            if allowed:
+                drawn = draw_among(logits, indices, uniforms, params, list(allowed))
+            else:
+                drawn = draw(logits, indices, uniforms, params)
             finished += [r for r, token in zip(requests, drawn, strict=True) if r.take(token)]
         return finished
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from pydantic import validate_call
+
 from ramet.core.env import Env, Step
 from ramet.core.message import Message
 
@@ -12,6 +14,7 @@ AGAIN = "Check your work, then give your final answer again as <answer>...</answ
 class AnswerEnv(Env):
     """It never says whether an answer is right. The reward scores the last reply."""
 
+    @validate_call
     def __init__(
         self, has_answer: Callable[[str], bool], max_turns: int, *, end_on_answer: bool = True
     ) -> None:

@@ -36,7 +36,10 @@ class Gym(Game):
         if not isinstance(space, gymnasium.spaces.Discrete):
             raise InputError(f"{id} has actions in {space}, and only Discrete ones can be named")
         self.actions = tuple(map(str, actions or range(space.start, space.start + space.n)))
-        if len({action.casefold() for action in self.actions}) != space.n or len(self.actions) != space.n:
+        if (
+            len({action.casefold() for action in self.actions}) != space.n
+            or len(self.actions) != space.n
+        ):
             raise InputError(f"{id} has {space.n} actions, so give that many different names")
         self.instructions = instructions or f"You are playing {id}."
         threshold = self.env.spec.reward_threshold if success_at is None else success_at

@@ -17,8 +17,6 @@ from ramet.rewards.math import MathReward
 class MathRetry(Env):
     """Pays 1 for a right first answer, 1/2 for a right second one, and so on."""
 
-    turns = 5
-
     @validate_call
     def __init__(self, *, verifier: Literal["gsm8k", "math"] = "gsm8k") -> None:
         self.verifier = Gsm8kReward() if verifier == "gsm8k" else MathReward()
@@ -30,7 +28,9 @@ class MathRetry(Env):
     def step(self, message: Message) -> Step:
         score = self.verifier(self.task, Episode.of([message]))
         if score.success:
-            return Step(reward=Score(self.worth, True, reason=score.reason), done=True, ending="right")
+            return Step(
+                reward=Score(self.worth, True, reason=score.reason), done=True, ending="right"
+            )
         self.worth /= 2
         return Step("That is not right. Try again.", Score(0.0, False, reason=score.reason))
 

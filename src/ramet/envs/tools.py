@@ -29,8 +29,6 @@ class ToolEnv(Env):
     and its turn earns `error_reward`. The first reply with no call is the answer.
     """
 
-    turns = 5
-
     @validate_call
     def __init__(
         self,
@@ -48,7 +46,7 @@ class ToolEnv(Env):
         first, *rest = task.messages
         return [first | {"tools": [tool.schema for tool in self.tools.values()]}, *rest]
 
-    async def step(self, message: Message) -> Step:  # type: ignore[override]
+    async def step(self, message: Message) -> Step:
         calls = parse_calls(message["content"], max(_ANSWERED, self.calls_per_turn))
         if not calls:
             return Step(done=True, ending="answered")
@@ -58,7 +56,9 @@ class ToolEnv(Env):
             self.calls += 1
             # Mistral's templates insist on an id of nine letters and digits.
             id_ = call.id if re.fullmatch("[a-zA-Z0-9]{9}", call.id) else f"call{self.calls:05}"
-            messages.append({"role": "tool", "name": call.name, "tool_call_id": id_, "content": text})
+            messages.append(
+                {"role": "tool", "name": call.name, "tool_call_id": id_, "content": text}
+            )
         worked = sum(ok for _, ok in results)
         counts = {"actions": len(calls), "valid_actions": worked}
         return Step(messages, self.error_reward * (worked < len(calls)), counts=counts)

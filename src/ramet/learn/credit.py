@@ -36,3 +36,45 @@ def grpo(
             for index in tree.path(leaf):
                 below.setdefault(index, []).append(advantage)
     return {index: statistics.fmean(values) for index, values in sorted(below.items())}
+
+
+def by_turn(
+    tree: Tree,
+    kind: Advantage = "standardized",
+    *,
+    discount: float = 1.0,
+    mask_truncated: bool = False,
+) -> dict[int, float]:
+    """Each turn's discounted return, against those of the turns that saw the same observation.
+
+    A turn whose observation came up only once is compared with the turns at its depth instead.
+    """
+    below: dict[int, list[float]] = {}
+    depth: dict[int, int] = {}
+    trained: set[int] = set()
+    for leaf in tree.leaves():
+        if score := tree.turns[leaf].score:
+            path = tree.path(leaf)
+            # What a reward function added belongs to the last turn.
+            later = score.value - sum(tree.turns[index].reward for index in path)
+            for index in reversed(path):
+                later += tree.turns[index].reward
+                below.setdefault(index, []).append(later)
+                later *= discount
+            depth |= {index: number for number, index in enumerate(path)}
+            if not (mask_truncated and tree.turns[leaf].status == "truncated"):
+                trained.update(path)
+
+    at_depth: dict[int, list[int]] = {}
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for index in sorted(below):
+        # The marked state of an opening is what later observations repeat.
+        inputs = tree.turns[index].inputs
+        seen = [message for message in inputs if message.get("state")] or inputs
+        at_depth.setdefault(depth[index], []).append(index)
+        alike.setdefault(tuple(message["content"] for message in seen), []).append(index)
+    advantages: dict[int, float] = {}
+    for group in (*at_depth.values(), *(group for group in alike.values() if len(group) > 1)):
+        returns = [statistics.fmean(below[index]) for index in group]
+        advantages |= zip(group, group_advantages(returns, kind), strict=True)
+    return {index: advantages[index] for index in sorted(trained)}

@@ -80,8 +80,9 @@ class Sampled:
         for sample in samples:
             self.candidates += sample.candidates or [None for _ in sample.logprobs]
 
-        # Tokens share a row when they share a node and a temperature, and have no candidates.
-        own = [i if ids else -1 for i, ids in enumerate(self.candidates)]
+        # Tokens share a row when they share a node, a temperature and their candidates.
+        kinds: dict[tuple[int, ...], int] = {}
+        own = [kinds.setdefault(tuple(ids or ()), len(kinds)) for ids in self.candidates]
         keys = np.stack([self.nodes, self.temperatures.view(np.int32), own], axis=1)
         _, self.firsts, rows = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         self.rows = rows.ravel()

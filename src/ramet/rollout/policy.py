@@ -1,5 +1,6 @@
 """Messages in, a recorded turn out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ramet.core.errors import InputError
@@ -7,6 +8,7 @@ from ramet.core.message import Message
 from ramet.core.sampling import Sampling
 from ramet.core.tree import Tree, Turn
 from ramet.engines.engine import Engine
+from ramet.rollout.history import window
 from ramet.rollout.renderer import Renderer
 
 
@@ -23,14 +25,20 @@ class Policy:
     renderer: Renderer
     sampling: Sampling
     max_context: int
+    history: int | None = None
+    """How many earlier turns the model is shown. `None` is all of them."""
 
-    async def act(self, tree: Tree, parent: int | None, inputs: list[Message], seed: int) -> Turn:
+    async def act(
+        self,
+        tree: Tree,
+        parent: int | None,
+        inputs: list[Message],
+        seed: int,
+        choices: Sequence[str] = (),
+    ) -> Turn:
         """Reply to `inputs`, which follow turn `parent`. The caller adds the turn to the tree."""
         earlier = [] if parent is None else [tree.turns[i] for i in tree.path(parent)]
-        history: list[Message | Turn] = []
-        for turn in earlier:
-            history += [*turn.inputs, turn]
-        prompt = self.renderer.render([*history, *inputs])
+        prompt = self.renderer.render(window(earlier, inputs, self.history), opens=not earlier)
         room = self.max_context - len(prompt.ids)
         if room < 1:
             raise ContextFull(len(prompt.ids), self.max_context)
@@ -41,6 +49,7 @@ class Policy:
             stop=self.renderer.stop,
             end_ids=self.renderer.end_ids,
             seed=seed,
+            choices=self.renderer.choices(choices, opens=not earlier) if choices else (),
         )
         completion = await self.engine.sample(prompt.ids, params, self.renderer.stop_check())
         keep = 0 if parent is None else _shared(tree.sequence(parent), prompt.ids)

@@ -7,22 +7,22 @@ from typing import Any
 from ramet.core.message import Message
 from ramet.core.score import Score, as_score, total
 from ramet.core.task import Task
-from ramet.core.tree import Episode
-from ramet.rollout.episode import Rules, checked, opening
 from ramet.core.threads import UserCode
+from ramet.core.tree import Episode
+from ramet.rollout.episode import Rules, opening, take_step
 
 
 async def reset_once(rules: Rules, task: Task, seed: int = 0) -> list[Message]:
-    async with _started(rules) as (env, call):
+    async with _started(rules.of(task)) as (env, call):
         return opening(task, await call(env.reset, task, seed))
 
 
 async def try_reply(rules: Rules, task: Task, text: str) -> Score:
     """The score of an episode that ends after this one reply."""
-    reply = {"role": "assistant", "content": text}
+    rules, reply = rules.of(task), {"role": "assistant", "content": text}
     async with _started(rules) as (env, call):
         messages = opening(task, await call(env.reset, task, 0))
-        scores = [as_score(checked(await call(env.step, dict(reply))).reward)]
+        scores = [as_score((await take_step(env, call, reply)).reward)]
         if rules.reward:
             episode = Episode.of([*messages, reply])
             episode.turns[-1].score = total(scores)

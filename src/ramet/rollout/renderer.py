@@ -17,6 +17,7 @@ from ramet.core.message import RENDERED, Message
 from ramet.core.tree import Finish, Turn
 from ramet.engines.engine import StopCheck
 from ramet.rollout.template import Template
+from ramet.rollout.tool_prompt import results_as_user, with_instructions
 
 # Unicode noncharacters, which are reserved for just this: marks that never leave a program.
 _BREAK, _THOUGHT, _ANSWER, _CLOSE = "\ufdd1", "\ufdd2", "\ufdd3", "\ufdd4"
@@ -53,6 +54,7 @@ class Renderer:
         *,
         system: str | None = None,
         prefill: str = "",
+        first_prefill: str | None = None,
         stop: Sequence[str] = (),
         end_ids: Sequence[int] = (),
         template: str | None = None,
@@ -84,20 +86,26 @@ class Renderer:
         ends = {*end_ids, *own, tokenizer.eos_token_id} - {None}
         self.end_ids: tuple[int, ...] = tuple(sorted(ends))
 
-        if opener and prefill.startswith("<think>"):
-            prefill = prefill.removeprefix("<think>").lstrip()
-        self._prefill_ids = [*self._encode(opener, False), *self._encode(prefill, False)]
+        self._own_end = [*own, *self.end_ids][:1]
+
+        self._prefills = [prefill, prefill if first_prefill is None else first_prefill]
+        """For a later reply, and for the first."""
+        if opener:
+            self._prefills = [re.sub(r"\A<think>\s*", "", text) for text in self._prefills]
         self._placeholder = re.compile(
             f"(?:{re.escape(self.template.padding)})?"
             rf"(<think>\s*{_THOUGHT}[^{_ANSWER}]*)?{_ANSWER}(\d+){_CLOSE}"
         )
 
-    def render(self, history: Sequence[Message | Turn]) -> Prompt:
-        """The prompt for the next reply. A `Turn` in `history` stands for its sampled reply."""
+    def render(self, history: Sequence[Message | Turn], *, opens: bool = True) -> Prompt:
+        """The prompt for the next reply, which `opens` the episode or not.
+
+        A `Turn` in `history` stands for its sampled reply.
+        """
         first = history[0]
         rendered = first["content"] if isinstance(first, dict) and first["role"] == RENDERED else ""
         if rendered and len(history) == 1:
-            return self._prompt(rendered, [])
+            return self._prompt(rendered, [], opens)
 
         replies: list[_Reply] = []
         messages = []
@@ -108,15 +116,37 @@ class Renderer:
                 messages.append(self._stand_in(replies[-1], len(replies) - 1))
             else:
                 messages.append(self._escaped(item))
+        tools = messages[0].pop("tools", None)
         if rendered:
-            messages[0] = {"role": "user", "content": "-"}
+            messages[0], tools = {"role": "user", "content": "-"}, None
         elif self.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
 
-        text = self.template.render(messages)
+        described = bool(tools) and not self.template.takes_tools
+        if described:
+            messages, tools = with_instructions(messages, tools), None
+        if described or not self.template.takes_results:
+            messages = results_as_user(messages)
+
+        text = self.template.render(messages, tools=tools)
         if rendered and (found := self._placeholder.search(text)):
             text = rendered.removesuffix(self.template.opener) + text[found.start() :]
-        return self._prompt(text, replies)
+        return self._prompt(text, replies, opens)
+
+    def choices(self, replies: Sequence[str], *, opens: bool = True) -> tuple[tuple[int, ...], ...]:
+        """The ids that make each of `replies` after the prefill.
+
+        One that starts another gets an end token. The others need none, which saves a pass.
+        """
+        prefill = self._prefills[opens]
+        space = " " if re.search(r"[\w:.,]\Z", prefill) else ""
+        found = set()
+        for reply in replies:
+            rest = reply.removeprefix(prefill) if reply.startswith(prefill) else space + reply
+            pieces = self._escaped({"role": "user", "content": rest})["content"].split(_BREAK)
+            found.add(tuple(token for piece in pieces for token in self._encode(piece, False)))
+        starts = {ids[:length] for ids in found for length in range(len(ids))} | {()}
+        return tuple(sorted((*ids, *self._own_end) if ids in starts else ids for ids in found))
 
     def parse(self, prefill_ids: list[int], sampled_ids: list[int], finish: Finish) -> Message:
         """The reply as text. It keeps a stop string, and loses only what comes after it."""
@@ -143,7 +173,7 @@ class Renderer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    def _prompt(self, text: str, replies: list[_Reply]) -> Prompt:
+    def _prompt(self, text: str, replies: list[_Reply], opens: bool) -> Prompt:
         text = text.removesuffix(self.template.opener)
         ids: list[int] = []
         position = 0
@@ -153,7 +183,9 @@ class Renderer:
             ids += reply.ids if found[1] or reply.gap is None else reply.answer_ids
             position = found.end()
         self._append(ids, text[position:])
-        return Prompt(ids + self._prefill_ids, self._prefill_ids)
+        texts = self.template.opener, self._prefills[opens]
+        prefill = [token for text in texts for token in self._encode(text, False)]
+        return Prompt(ids + prefill, prefill)
 
     def _append(self, ids: list[int], text: str) -> None:
         for piece in text.split(_BREAK):

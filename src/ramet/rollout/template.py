@@ -24,6 +24,12 @@ _FIXED_CLOCK = (
 _PROBE = "\ufdd0probe\ufdd0"
 _SYSTEM, _USER = {"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}
 _ASSISTANT = {"role": "assistant", "content": _PROBE}
+_SCHEMA = {"type": "object", "properties": {}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": _PROBE, "parameters": _SCHEMA},
+}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": _PROBE}
 
 
 class Template:
@@ -42,6 +48,8 @@ class Template:
 
         opening = self.render([_USER])
         self.takes_system = _PROBE in self._try([_SYSTEM, _USER])
+        self.takes_tools = _PROBE in self._try([_USER], tools=[_TOOL])
+        self.takes_results = _PROBE in self._try([_USER, _ASSISTANT | {"content": "b"}, _RESULT])
         self.opener = found[0] if (found := re.search(r"<think>\s*\Z", opening)) else ""
         """The `<think>` that the template itself writes at the start of a reply."""
         self.ending = self._try([_USER, _ASSISTANT], reply=False).partition(_PROBE)[2]
@@ -53,7 +61,9 @@ class Template:
         self.structure = self._try([_SYSTEM, _USER]) + history + self.ending
         """All that the template writes around the messages of a plain chat."""
 
-    def render(self, messages: list[Message], *, reply: bool = True) -> str:
+    def render(
+        self, messages: list[Message], *, reply: bool = True, tools: list[Any] | None = None
+    ) -> str:
         if not self.takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
             messages = [messages[1] | {"content": joined}, *messages[2:]]
@@ -62,6 +72,7 @@ class Template:
                 messages,
                 chat_template=self._dated,
                 add_generation_prompt=reply,
+                tools=tools,
                 tokenize=False,
                 **self._options,
             )
@@ -69,8 +80,8 @@ class Template:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"the chat template refuses a chat of [{roles}]: {error}") from error
 
-    def _try(self, messages: list[Message], *, reply: bool = True) -> str:
+    def _try(self, messages: list[Message], **options: Any) -> str:
         try:
-            return self.render(messages, reply=reply)
+            return self.render(messages, **options)
         except InputError:
             return ""

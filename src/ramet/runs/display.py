@@ -120,6 +120,13 @@ class Display:
             ]
             if rows:
                 self._console.print("", table([name, "episodes", *summaries], rows))
+        for env in columns[-1].get("by_env") or [""]:
+            own = [summary["by_env"][env] if env else summary for summary in columns]
+            if env or any(c["turns"] != 1 or c["counts"] or len(c["pass_at"]) > 1 for c in own):
+                figures = list(map(_figures, own))
+                names = sorted({n: None for f in figures for n in f}, key=_rank)
+                rows = [[name, *(f.get(name, "-") for f in figures)] for name in names]
+                self._console.print("", table([env, *summaries], rows))
         if len(parts := columns[-1]["parts"]) > 1:
             rows = [[part] + [f"{c['parts'].get(part, 0):.3f}" for c in columns] for part in parts]
             self._console.print("", table(["reward part", *summaries], rows))
@@ -127,12 +134,16 @@ class Display:
     def answers(self, stages: Mapping[str, Sequence[Tree]], count: int = 5) -> None:
         """The replies to the first few tasks, whatever their outcome."""
         for trees in list(zip(*stages.values(), strict=True))[:count]:
-            self.say(f"\n{_one_line(trees[0].task.prompt) or trees[0].task.origin}", "bold")
+            opening = [message["content"] for message in trees[0].turns[0].inputs[-1:]]
+            self.say(f"\n{_one_line(trees[0].task.prompt or ''.join(opening))}", "bold")
             for stage, tree in zip(stages, trees, strict=True):
                 episode = tree.episodes()[0]
                 verdict = "failed" if episode.error else "right" if episode.success else "wrong"
                 style = "green" if episode.success else None
-                self.say(f"  {stage:<6} {verdict:<6} {_one_line(episode.reply)}", style)
+                replies = " / ".join(
+                    turn.message["content"] for turn in episode.turns if turn.message
+                )
+                self.say(f"  {stage:<6} {verdict:<6} {_one_line(replies)}", style)
 
     def scores(self, summary: Mapping[str, Any]) -> None:
         """What `ramet score` found."""
@@ -167,6 +178,34 @@ class Display:
         )
         for example in examples:
             self.say(f"{'':<21} {_one_line(example, 400)}")
+
+
+def _figures(summary: Mapping[str, Any]) -> dict[str, str]:
+    """One environment's evaluation, as a column of a table."""
+    means = {"reward": summary["reward"], "spread in a group": summary["reward_spread"]}
+    means |= {"turns": summary["turns"]} | summary["counts"] | {"tokens": summary["episode_tokens"]}
+    means |= {"entropy a token": summary["episode_entropy"], "seconds": summary["seconds"]}
+    count = summary["episodes"]
+    return (
+        {"episodes": f"{count:,}", "success": percent(summary["success"])}
+        | {"  95% interval": _between(summary["success_interval"])}
+        | {f"pass@{k}": percent(share) for k, share in summary["pass_at"].items() if k != "1"}
+        | {
+            name.replace("_", " "): f"{mean:.2f}"
+            for name, mean in means.items()
+            if mean is not None
+        }
+        | {f"ended: {name}": percent(n / count) for name, n in summary["endings"].items()}
+        | {
+            f"baseline: {name.replace('_', ' ')}": percent(share)
+            for name, share in summary.get("baselines", {}).items()
+        }
+    )
+
+
+def _rank(name: str) -> int:
+    """Keeps a row that only a later column has among its own kind."""
+    return name.startswith("ended: ") + 2 * name.startswith("baseline: ")
 
 
 def _between(interval: Sequence[float] | None, shown: Callable[[float], str] = percent) -> str:

@@ -24,6 +24,12 @@ def check_free(out: str | None) -> None:
         raise InputError(f"--out {out}: {parent} is not a folder")
 
 
+def new_folder(out: str | None, name: str) -> Path:
+    """Where several runs are to go."""
+    check_free(out)
+    return Path(out).expanduser() if out else _fresh(name)
+
+
 class RunFolder:
     def __init__(self, out: str | None, name: str, config: str) -> None:
         check_free(out)

@@ -1,8 +1,9 @@
 """Numbers that describe a set of trees. A failed episode is counted, and enters no average."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 from ramet.core.tree import Tree
@@ -27,6 +28,18 @@ def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
         "solved": _mean(any(episode.success for episode in group) for group in judged),
         "parts": pooled({n: fmean(score.parts.get(n, 0.0) for score in scores) for n in names}),
         "turns": _mean(len(episode.turns) for episode in episodes),
+        "counts": {
+            name: sum(turn.counts.get(name, 0) for e in episodes for turn in e.turns)
+            / len(episodes)
+            for name in dict.fromkeys(
+                name for e in episodes for turn in e.turns for name in turn.counts
+            )
+        },
+        "endings": dict(Counter(e.turns[-1].ending for g in groups for e in g).most_common()),
+        "reward_spread": _mean(pstdev(e.score.value for e in g if e.score) for g in judged),
+        "pass_at": _pass_at([[episode.success for episode in group] for group in judged]),
+        "episode_tokens": _mean(sum(len(turn.sampled_ids) for turn in e.turns) for e in episodes),
+        "episode_entropy": _mean(value for e in episodes if (value := e.entropy) is not None),
         "tokens_sampled": sum(len(turn.sampled_ids) for turn in turns),
         "entropy": _mean(entropy for turn in turns for entropy in turn.entropies),
     }
@@ -50,6 +63,20 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     centre = (share + z2 / 2) / (1 + z2)
     half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4) / (1 + z2)
     return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def _pass_at(groups: list[list[bool]]) -> dict[str, float | None]:
+    """The chance that k of a task's episodes, drawn without replacement, hold a success."""
+    most = max(map(len, groups), default=0)
+    return {
+        str(k): _mean(
+            1 - math.comb(group.count(False), k) / math.comb(len(group), k)
+            for group in groups
+            if len(group) >= k
+        )
+        for k in range(1, most + 1)
+        if k == most or k.bit_count() == 1
+    }
 
 
 def _by(trees: Sequence[Tree], column: str) -> dict[str, dict[str, Any]]:

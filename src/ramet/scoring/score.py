@@ -9,16 +9,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ramet import plugins
 from ramet.core.env import is_async
 from ramet.core.errors import InputError, describe, suggest
 from ramet.core.score import Score, as_score, total
 from ramet.core.task import Task
+from ramet.core.threads import Loop, UserCode
 from ramet.core.tree import Episode, Reward
 from ramet.job import Job
+from ramet.plugins.rewards import REWARDS, make_reward
 from ramet.rewards.calling import settled
 from ramet.rewards.workers import cores
-from ramet.core.threads import Loop, UserCode
 from ramet.runs.display import Display
 from ramet.scoring.cases import Case, from_rows, from_run
 from ramet.scoring.output import scored_file
@@ -45,10 +45,10 @@ def score(
     job, cases, is_run = _opened(source, options)
     config = job.with_database
     if not config.reward:
-        raise InputError(f"give a --reward: {', '.join(plugins.REWARDS)} or file.py:name")
+        raise InputError(f"give a --reward: {', '.join(REWARDS)} or file.py:name")
     if workers is not None and not 1 <= workers <= 1024:
         raise InputError(f"--workers is {workers}, but it should be from 1 to 1024")
-    reward = plugins.make_reward(config, job.objects.get("reward"))
+    reward = make_reward(config, job.objects.get("reward"))
     assert reward
     workers = workers or (_ASYNC_WORKERS if is_async(reward) else cores())
 

@@ -43,7 +43,9 @@ def evaluate(expression: str) -> Fraction:
         raise ValueError(f"the expression is longer than {_LONGEST} characters")
     text = expression.translate(_SPELLINGS).strip()
     # Only such text reaches Python's parser, which would warn about some other.
-    if not re.fullmatch(r"[0-9a-zE_\s.,+\-*/%()]+", text) or re.search(r"\d\.?[a-df-z]|e[a-w]", text.replace("ceil", "")):
+    if not re.fullmatch(r"[0-9a-zE_\s.,+\-*/%()]+", text) or re.search(
+        r"\d\.?[a-df-z]|e[a-w]", text.replace("ceil", "")
+    ):
         raise ValueError("that is not an arithmetic expression")
     try:
         return _value(ast.parse(text, mode="eval").body)

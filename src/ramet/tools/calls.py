@@ -56,7 +56,9 @@ def _calls(reply: str) -> Iterator[Call]:
     else:
         # Llama writes bare JSON, which is a call only if it has the shape of one.
         text = text.removeprefix("<|python_tag|>").lstrip()
-        if re.match(r'\[?\s*\{\s*"(?:name|type)"', text) and re.search(r'"(?:parameters|arguments)"', text):
+        if re.match(r'\[?\s*\{\s*"(?:name|type)"', text) and re.search(
+            r'"(?:parameters|arguments)"', text
+        ):
             yield from _objects(text)
 
 

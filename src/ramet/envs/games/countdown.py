@@ -56,7 +56,9 @@ class Countdown(Game):
             raise BrokenTask(f"'nums' must hold 1 to {_MOST_NUMBERS} numbers, none negative")
 
     def rules(self) -> str:
-        return "Your action is an expression that makes the target with + - * / and each number once."
+        return (
+            "Your action is an expression that makes the target with + - * / and each number once."
+        )
 
     def state(self) -> str:
         return f"Numbers: {', '.join(map(str, self.numbers))}. Target: {self.target}."

@@ -9,7 +9,18 @@ from pydantic import Field, validate_call
 
 from ramet.core.errors import BrokenTask
 from ramet.envs.games.game import Game, Outcome
-from ramet.envs.games.grid import AXES, LARGEST, MOVES, Cell, View, direction, drawn, listed, moved, read_cells
+from ramet.envs.games.grid import (
+    AXES,
+    LARGEST,
+    MOVES,
+    Cell,
+    View,
+    direction,
+    drawn,
+    listed,
+    moved,
+    read_cells,
+)
 
 _SIDEWAYS = {move: ("left", "right") if MOVES[move][0] else ("up", "down") for move in MOVES}
 

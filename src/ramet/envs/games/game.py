@@ -29,6 +29,8 @@ class Outcome:
     success: bool = False
     effective: bool = True
     """It changed something, as walking into a wall does not."""
+    truncated: bool = False
+    """The ending was a limit, not a win or a loss."""
 
 
 class Game(Env):
@@ -111,7 +113,7 @@ class Game(Env):
             "That was not a valid action.\n" * malformed + self.state(),
             Score(reward, last.success),
             done=bool(last.ending),
-            truncated=spent,
+            truncated=spent or last.truncated,
             ending="action limit" if spent else last.ending,
             counts={
                 "actions": max(len(outcomes), 1),

@@ -25,7 +25,9 @@ def listed(things: Iterable[object]) -> str:
 def direction(start: Cell, end: Cell, *, counted: bool = False) -> str:
     """`down and left`, or `2 down and 1 left`."""
     gaps = (end[0] - start[0], "up", "down"), (end[1] - start[1], "left", "right")
-    ways = [f"{abs(gap)} " * counted + (less if gap < 0 else more) for gap, less, more in gaps if gap]
+    ways = [
+        f"{abs(gap)} " * counted + (less if gap < 0 else more) for gap, less, more in gaps if gap
+    ]
     return " and ".join(ways) or "here"
 
 

@@ -7,7 +7,17 @@ from pydantic import Field, PositiveInt, validate_call
 
 from ramet.core.errors import BrokenTask, InputError
 from ramet.envs.games.game import Game, Outcome
-from ramet.envs.games.grid import AXES, LARGEST, MOVES, View, direction, drawn, listed, moved, read_cells
+from ramet.envs.games.grid import (
+    AXES,
+    LARGEST,
+    MOVES,
+    View,
+    direction,
+    drawn,
+    listed,
+    moved,
+    read_cells,
+)
 from ramet.envs.games.sokoban_levels import Board, generate, solve
 
 _STEP, _BOX, _SOLVED = -0.1, 1.0, 10.0

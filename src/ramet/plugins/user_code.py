@@ -3,11 +3,15 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from pydantic import ValidationError
 
 from ramet.core.errors import InputError, describe, suggest
 
@@ -67,3 +71,35 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def made(label: str, kind: Callable[..., Any], options: dict[str, Any]) -> Any:
+    try:
+        return kind(**options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        if first["type"] == "unexpected_keyword_argument":
+            raise InputError(f"{label} has no option {name!r}.{_options_of(kind, name)}") from error
+        problem = first["msg"].replace("Input", "it", 1)
+        raise InputError(f"{label}: {name} is {first['input']!r:.60}, but {problem}") from error
+    except Exception as error:
+        raise InputError(f"{label}: {describe(error)}") from error
+
+
+def _options_of(kind: Any, wrong: str) -> str:
+    kind = kind.func if isinstance(kind, partial) else kind
+    signatures = [inspect.signature(base.__init__) for base in getattr(kind, "__mro__", ())]
+    known = {n: p for s in signatures for n, p in s.parameters.items() if p.kind is p.KEYWORD_ONLY}
+    return suggest(wrong, known) or f" Its options are {', '.join(known)}."
+
+
+def bound(label: str, function: Any, arguments: tuple[str, ...], options: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except TypeError as error:
+        call = ", ".join([*arguments, *(f"{name}=..." for name in options)])
+        raise InputError(f"{label} cannot be called with ({call}): {error}") from error
+    except ValueError:
+        pass  # Some compiled functions have no signature to check.
+    return partial(function, **options) if options else function

@@ -1,0 +1,31 @@
+"""Tools for a chat template that knows nothing of them, in the form that Qwen and SmolLM use."""
+
+import json
+from typing import Any
+
+from ramet.core.message import Message
+
+_INSTRUCTIONS = (
+    "You have these tools:\n{}\n"
+    'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>.'
+)
+
+
+def with_instructions(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    text = _INSTRUCTIONS.format(
+        "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    )
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+
+
+def results_as_user(messages: list[Message]) -> list[Message]:
+    shown: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool":
+            text = f"<tool_response>{message['content']}</tool_response>"
+            before = f"{shown.pop()['content']}\n" if shown and shown[-1]["role"] == "user" else ""
+            message = {"role": "user", "content": before + text}
+        shown.append(message)
+    return shown

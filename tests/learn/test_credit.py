@@ -3,7 +3,7 @@ import pytest
 from ramet import Score, Task, Tree, Turn
 from ramet.core.sampling import Sampling
 from ramet.learn.batch import make_batch
-from ramet.learn.credit import group_advantages, grpo
+from ramet.learn.credit import by_turn, group_advantages, grpo
 
 
 def leaf(reward, tokens=2, **fields):
@@ -60,3 +60,20 @@ def test_a_group_with_no_signal_is_not_run_but_stays_in_the_denominator():
 def test_greedy_tokens_get_no_loss():
     batch = make_batch([tree(leaf(1, 3, sampling=Sampling(temperature=0)), leaf(0))], grpo)
     assert ([len(s.logprobs) for s in batch.samples], batch.tokens) == ([2], 2)
+
+
+def test_by_turn_compares_discounted_returns_of_turns_that_saw_the_same():
+    tree = Tree(Task("t"))
+
+    def episode(*steps, bonus=0.0):
+        parent = None
+        for seen, reward in steps:
+            inputs = [{"role": "user", "content": seen}]
+            parent = tree.add(Turn(parent=parent, inputs=inputs, reward=reward))
+        tree.turns[parent].score = Score(sum(reward for _, reward in steps) + bonus)
+
+    episode(("A", 0), ("B", 0), bonus=1)  # Returns 0.5 and 1.
+    episode(("A", 0), ("C", -1), ("B", 0))  # Returns -0.5, -1 and 0.
+    # C came up once, so it is set against the other turn at its depth.
+    expected = {0: 0.5, 1: 0.5, 2: -0.5, 3: -1, 4: -0.5}
+    assert by_turn(tree, "centered", discount=0.5) == pytest.approx(expected)

@@ -1,6 +1,7 @@
 """The renderer on the real chat templates of twenty models."""
 
 import datetime
+import json
 import re
 from functools import cache
 from unittest import mock
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from scripted import played
 
 from ramet import Env, Step, Task
+from ramet.envs import ToolEnv
 from ramet.rollout.episode import Rules
 from ramet.rollout.renderer import Renderer
 
@@ -178,3 +180,28 @@ def test_gpt_oss_channels_become_reasoning_and_answer(public):
 def test_the_date_is_the_runs_not_the_clocks(public):
     _, renderer = load(public, "llama3_2")
     assert "03 Feb 2001" in renderer.decode(renderer.render(chat("hello")).ids)
+
+
+def add(a: int, note: str) -> str:
+    """Adds a marvellous one."""
+    return f"got {a + 1} {note} <|endoftext|>"
+
+
+@every_template
+def test_a_tool_is_offered_and_called_in_the_templates_own_format(public, name):
+    tokenizer, renderer = load(public, name)
+    function = {"name": "add", "arguments": {"a": 1, "note": "hi"}}
+    reply = f"<tool_call>{json.dumps(function)}</tool_call>"
+    if renderer.template.takes_tools:
+        call = {"id": "abcdefghi", "type": "function", "function": function}
+        messages = [*chat("QUESTION"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+        text = tokenizer.apply_chat_template(messages, tokenize=False).rpartition("QUESTION")[2]
+        reply = re.split(r"assistant(?:<\|end_header_id\|>)?|\[/INST\]", text, maxsplit=1)[1]
+        reply = reply.strip().removesuffix(ENDS[name])
+    rules = Rules(lambda: ToolEnv([add]), None, 3)
+    tree, prompts = played(renderer, Task("t", "hello"), rules, [reply, "four"])
+    assert [turn.status for turn in tree.turns] == ["open", "done"], tree.turns[-1].error
+    assert "marvellous" in tokenizer.decode(prompts[0])
+    assert "got 2 hi" in tokenizer.decode(prompts[1])
+    assert tokenizer.convert_tokens_to_ids("<|endoftext|>") not in prompts[1]
+    assert tree.sequence(1)[: len(prompts[1])] == prompts[1]

@@ -37,7 +37,7 @@ def finishing_times(model: str, sleep: float) -> tuple[float, float]:
 
 
 def turn_costs(model: str) -> tuple[list[int], int]:
-    """The tokens that the engine computes in each of 20 turns, and the last turn's whole context."""
+    """The tokens that the engine computes in each of 20 turns, and the last one's context."""
     totals, runners = [0], []
     admit = TrieRunner.admit
     TrieRunner.admit = lambda self, stream: runners.append((self, stream)) or admit(self, stream)

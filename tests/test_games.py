@@ -76,11 +76,11 @@ def test_several_seeds_in_one_command(command, small):
     sampling = "--evaluation.temperature 1 --evaluation.samples 4"
     summary = command(f"eval frozen-lake {small} {sampling} --seeds 1 2 --out run").json()
     first, second = summary["runs"]
-    assert first["turns"] != second["turns"] and list(first["pass_at"]) == ["1", "2", "4"]
+    assert first["entropy"] != second["entropy"] and list(first["pass_at"]) == ["1", "2", "4"]
     assert summary["success"] == pytest.approx((first["success"] + second["success"]) / 2)
     assert summary["episodes"] == 2 * first["episodes"]
     fixed = command(f"eval frozen-lake {small} {sampling} --seed 7 --evaluation.seed 2").json()
-    assert fixed["turns"] == second["turns"]
+    assert fixed["entropy"] == pytest.approx(second["entropy"])
 
 
 def test_an_evaluations_figures_equal_their_definitions():

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.task import Task
@@ -85,7 +86,10 @@ class _Screen:
         if check := getattr(rules.reward, "check", None):
             check(task)
         if rules.cheap_to_start:
-            rules.make_env().reset(task, 0)
+            env: Any = rules.make_env()
+            env.reset(task, 0)
+            if rules.legal_only:
+                env.choices()
 
     def _fault(self, task: Task) -> str:
         if id(task) not in self._seen:

@@ -198,6 +198,8 @@ def test_a_tool_is_offered_and_called_in_the_templates_own_format(public, name):
         text = tokenizer.apply_chat_template(messages, tokenize=False).rpartition("QUESTION")[2]
         reply = re.split(r"assistant(?:<\|end_header_id\|>)?|\[/INST\]", text, maxsplit=1)[1]
         reply = reply.strip().removesuffix(ENDS[name])
+    if renderer.template.opener and "</think>" not in reply:
+        reply = f"sum</think>{reply}"
     rules = Rules(lambda: ToolEnv([add]), None, 3)
     tree, prompts = played(renderer, Task("t", "hello"), rules, [reply, "four"])
     assert [turn.status for turn in tree.turns] == ["open", "done"], tree.turns[-1].error

@@ -112,8 +112,8 @@ class Job:
 
     def tasks(self, key: str) -> list[Task]:
         if self.variants:
-            sets = {name: ([], job.tasks(key)) for name, job in self.variants.items()}
-            return mix.merged(self.config, sets)[1]  # type: ignore[arg-type]
+            sets = {name: (list[Task](), job.tasks(key)) for name, job in self.variants.items()}
+            return mix.merged(self.config, sets)[1]
         return read_tasks(self.source(key), self.config.columns, need_prompt=self.needs_prompt)
 
     def split(self) -> tuple[list[Task], list[Task]]:

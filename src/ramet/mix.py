@@ -1,5 +1,7 @@
 """Several environments in one run. Each is a job of its own, and a task names the one it is for."""
 
+from typing import Any
+
 from ramet.config import Config, Variant
 from ramet.core.errors import InputError
 from ramet.core.task import ENV, Task
@@ -15,7 +17,10 @@ def variants(config: Config) -> dict[str, Config]:
     for name in config.mix | config.evaluation.mix:
         own = config.envs.get(name) or Variant(env=name)
         env = own.env or (name if name in BUILT_IN else None)
-        values = own.model_dump(exclude_none=True, exclude={"options"}) | {"env": env, "mix": {}}
+        values: dict[str, Any] = own.model_dump(exclude_none=True, exclude={"options"}) | {
+            "env": env,
+            "mix": {},
+        }
         if env in GAMES or (env or "").startswith(GYM):
             # A game brings its own levels and pays its own rewards.
             values = {"data": None, "eval_data": None, "reward": None, "tools": ()} | values

@@ -38,7 +38,7 @@ class Rules:
     def of(self, task: Task) -> "Rules":
         if not self.variants:
             return self
-        if (name := task.data.get(ENV)) not in self.variants:
+        if (name := str(task.data.get(ENV))) not in self.variants:
             raise InputError(f"the task's {ENV} must be one of {', '.join(self.variants)}")
         return self.variants[name]
 

@@ -1,6 +1,6 @@
 """Trees as padded arrays, for trainers that take one row an episode."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -71,9 +71,7 @@ def _rows(tree: Tree, number: int) -> Iterator[_Row]:
         yield from (row for row in rows if any(row.mask))
 
 
-def _padded(
-    rows: list[list[int]] | list[list[float]], fill: float, *, left: bool = False
-) -> np.ndarray:
+def _padded(rows: Sequence[Sequence[float]], fill: float, *, left: bool = False) -> np.ndarray:
     width = max(map(len, rows))
     array = np.full((len(rows), width), fill, np.int64 if isinstance(fill, int) else np.float64)
     for target, row in zip(array, rows, strict=True):

@@ -20,9 +20,11 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "min": min, "max": max} | {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "min": min, "max": max}
+_FUNCTIONS |= {
     name: getattr(math, name) for name in "sqrt exp log log10 sin cos tan floor ceil".split()
 }
+_NAMES = "|".join([*_FUNCTIONS, "pi", "e"])
 _SPELLINGS = str.maketrans({"^": "**", "\u00d7": "*", "\u00f7": "/", "\u2212": "-"})
 
 
@@ -42,10 +44,8 @@ def evaluate(expression: str) -> Fraction:
     if len(expression) > _LONGEST:
         raise ValueError(f"the expression is longer than {_LONGEST} characters")
     text = expression.translate(_SPELLINGS).strip()
-    # Only such text reaches Python's parser, which would warn about some other.
-    if not re.fullmatch(r"[0-9a-zE_\s.,+\-*/%()]+", text) or re.search(
-        r"\d\.?[a-df-z]|e[a-w]", text.replace("ceil", "")
-    ):
+    # Only numbers, signs and known names reach Python's parser, which may warn of other text.
+    if not re.fullmatch(rf"(?:[0-9\s.,+\-*/%()]|(?<=\d)[eE](?=[-+\d])|\b(?:{_NAMES})\b)++", text):
         raise ValueError("that is not an arithmetic expression")
     try:
         return _value(ast.parse(text, mode="eval").body)

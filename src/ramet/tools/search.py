@@ -31,13 +31,9 @@ def corpus_search(corpus: str | Path, results: int = 3) -> Callable[[str], str]:
         """Find the passages that best match some words."""
         # Quoted, so that no word is read as one of FTS5's operators.
         words = " OR ".join(f'"{word}"' for word in re.findall(r"[^\W_]+", query)[:_WORDS])
+        best = "SELECT title, text FROM passages(?) ORDER BY rank LIMIT ?"
         with lock:
-            found = (
-                words
-                and index.execute(
-                    "SELECT title, text FROM passages(?) ORDER BY rank LIMIT ?", [words, results]
-                ).fetchall()
-            )
+            found = index.execute(best, [words, results]).fetchall() if words else []
         shown = (f"{title}: " * bool(title) + clip(text, _PASSAGE_CHARS) for title, text in found)
         return "\n\n".join(shown) or "Nothing was found."
 

@@ -95,7 +95,7 @@ class Sokoban(Game):
 
 
 def _drawn(board: Board, symbols: str) -> list[str]:
-    wall, floor, target, box, placed, player, player_on_target = symbols
+    wall, floor, target, box, placed, player, player_on_target = list(symbols)
     cells = {cell: target if cell in board.targets else floor for cell in board.floor}
     cells |= {cell: placed if cell in board.targets else box for cell in board.boxes}
     cells[board.player] = player_on_target if board.player in board.targets else player

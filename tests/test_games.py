@@ -133,6 +133,15 @@ def test_reasoning_gyms_tasks_and_scores_are_the_packages_own(name, options):
             assert score.success == (answer == entry["answer"])
 
 
+@pytest.mark.parametrize("name", ["countdown", "n_queens"])
+def test_a_scorer_that_evaluates_answers_runs_no_code(here, name):
+    job = Job.load(None, {"data": f"reasoning-gym:{name}", "generated_tasks": 1})
+    code = f"open({str(here / 'mark')!r}, 'w')"
+    for answer in (code, f'sin("{code}")', f"[open][0]{code[4:]}"):
+        assert judge(job.rules().reward, answer, job.tasks("data")[0]).value == 0
+    assert not (here / "mark").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -25,21 +25,13 @@ _SCORING = (
 
 def train(arguments: list[str]) -> None:
     """Train a model."""
-    parser = Parser("train [RECIPE | run.toml]", "Train a model.")
-    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
-    parser.add_options()
-    args, options = parser.read(arguments)
-    _run(args.json, lambda: ramet.train(args.source, **options))
+    _run_job(Parser("train [RECIPE | run.toml]", "Train a model."), arguments, ramet.train)
 
 
 def evaluate(arguments: list[str]) -> None:
     """Measure a model on tasks."""
     about = "Measure a model on every row of --data, or else on the held-out tasks."
-    parser = Parser("eval [RECIPE | run.toml | RUN]", about)
-    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
-    parser.add_options()
-    args, options = parser.read(arguments)
-    _run(args.json, lambda: ramet.evaluate(args.source, **options))
+    _run_job(Parser("eval [RECIPE | run.toml | RUN]", about), arguments, ramet.evaluate)
 
 
 def ask(arguments: list[str]) -> None:
@@ -86,11 +78,7 @@ def score(arguments: list[str]) -> None:
 def check(arguments: list[str]) -> None:
     """Try your data, environment and reward before any model loads."""
     about = "Try the data, environment and reward. It takes what `ramet train` takes."
-    parser = Parser("check [RECIPE | run.toml]", about)
-    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
-    parser.add_options()
-    args, options = parser.read(arguments)
-    report = _run(args.json, lambda: ramet.check(args.source, **options))
+    report = _run_job(Parser("check [RECIPE | run.toml]", about), arguments, ramet.check)
     if failed := [name for name, found in report["checks"].items() if found["level"] == "problem"]:
         raise InputError(f"these checks found a problem: {', '.join(failed)}")
 
@@ -170,6 +158,15 @@ class _Notices(logging.Handler):
 
 def _say(text: str, style: str) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
+
+
+def _run_job(
+    parser: Parser, arguments: list[str], run: Callable[..., dict[str, Any]]
+) -> dict[str, Any]:
+    parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
+    parser.add_options()
+    args, options = parser.read(arguments)
+    return _run(args.json, lambda: run(args.source, **options))
 
 
 def _run(as_json: bool, command: Callable[[], dict[str, Any]]) -> dict[str, Any]:

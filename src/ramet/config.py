@@ -237,6 +237,8 @@ class Config(Section):
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this."""
+    entropy_bonus: NonNegative = 0.0
+    """Weight of each token's entropy in the objective, which keeps the policy exploring."""
     clip: Positive = 0.2
     """How far the importance ratio may be from 1."""
 

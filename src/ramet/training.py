@@ -47,7 +47,7 @@ def _loop(config: Config, sets: Sets, sampler: Sampler, record: Record) -> str:
             record.check(trees)
             sampled = time.perf_counter()
 
-            batch = make_batch(trees, credit)
+            batch = make_batch(trees, credit, run_all=config.entropy_bonus > 0)
             metrics = learner.backward(batch)
             lr = schedule.learning_rate(config.lr, config.lr_decay)
             with uninterrupted():
@@ -75,7 +75,11 @@ def _learner(config: Config, sampler: Sampler) -> Learner:
         max_grad_norm=config.max_grad_norm,
     )
     return Learner(
-        sampler.model, optimizer, micro_batch_tokens=sampler.micro_batch_tokens, clip=config.clip
+        sampler.model,
+        optimizer,
+        micro_batch_tokens=sampler.micro_batch_tokens,
+        clip=config.clip,
+        entropy_bonus=config.entropy_bonus,
     )
 
 

@@ -29,7 +29,21 @@ def test_temperature_enters_the_log_probability():
     sample = Sample(np.array([1, 0]), [0.0], 1.0, temperature=0.5)
     trie = TokenTrie.merge([sample.ids[:-1]])
     (targets,) = Sampled([sample], [0], trie, torch.device("cpu")).chunks(0, 1, 8)
-    assert targets.logprobs(torch.tensor([[1.0, 0.0]])).item() == pytest.approx(-0.127, abs=5e-4)
+    logits = targets.as_sampled(torch.tensor([[1.0, 0.0]]))
+    assert targets.logprobs(logits).item() == pytest.approx(-0.127, abs=5e-4)
+
+
+@pytest.mark.parametrize("candidates", [None, [3, 7, 9]])
+def test_the_entropy_bonus_and_its_gradient_equal_a_plain_pass(candidates):
+    learner, plain = make_learner(entropy_bonus=0.5), tiny.module()
+    sample = Sample(np.array([1, 2, 3]), [0.0], 0.0, 2.0, candidates and [candidates])
+    loss = learner.backward(Batch([sample, sample], 2))["loss"]
+    logits = plain(torch.tensor([[1, 2]])).logits[0, -1][candidates or slice(None)]
+    expected = -0.5 * torch.distributions.Categorical(logits=logits / 2).entropy()
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-4)
+    for ours, theirs in zip(learner.optimizer.gradients(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs.grad, rtol=1e-3, atol=1e-6)
 
 
 def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():

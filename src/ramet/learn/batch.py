@@ -29,8 +29,10 @@ class Batch:
     """What a trainer with one row an episode would compute, before any padding."""
 
 
-def make_batch(trees: Iterable[Tree], credit: Callable[[Tree], dict[int, float]]) -> Batch:
-    """Turns with no advantage add nothing to the gradient, so they are counted but not run."""
+def make_batch(
+    trees: Iterable[Tree], credit: Callable[[Tree], dict[int, float]], *, run_all: bool = False
+) -> Batch:
+    """A turn with no advantage is counted, but run only with `run_all`, as an entropy term needs."""
     samples: list[Sample] = []
     spare: list[Sample] = []
     tokens = flat = 0
@@ -42,12 +44,12 @@ def make_batch(trees: Iterable[Tree], credit: Callable[[Tree], dict[int, float]]
             if turn.sampling.greedy or not turn.sampled_ids:
                 continue
             tokens += len(turn.sampled_ids)
-            if advantage or not spare:
+            if advantage or run_all or not spare:
                 ids = np.array(tree.sequence(index), np.int64)
                 sample = Sample(
                     ids, turn.logprobs, advantage, turn.sampling.temperature, turn.candidates
                 )
-                (samples if advantage else spare).append(sample)
+                (samples if advantage or run_all else spare).append(sample)
     # With no signal at all, one turn still runs, so that every step measures `logprob_gap`.
     return Batch(samples or spare, tokens, flat)
 

@@ -27,9 +27,11 @@ class Learner:
         *,
         micro_batch_tokens: int = 1024,
         clip: float = 0.2,
+        entropy_bonus: float = 0.0,
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.micro_batch_tokens, self.clip = micro_batch_tokens, clip
+        self.entropy_bonus = entropy_bonus
 
     def backward(self, batch: Batch) -> dict[str, float | None]:
         """Add the gradient of the batch's mean token loss. It does not depend on the budget."""
@@ -40,8 +42,12 @@ class Learner:
             gradient = torch.zeros_like(run.hidden)
             for targets in chunks:
                 rows = run.hidden.detach()[targets.nodes].requires_grad_()
-                logprobs = targets.logprobs(self.model.logits(rows))
+                logits = targets.as_sampled(self.model.logits(rows))
+                logprobs = targets.logprobs(logits)
                 losses = clipped_surrogate(logprobs, targets.old, targets.advantages, self.clip)
+                if self.entropy_bonus:
+                    losses = losses - self.entropy_bonus * targets.entropies(logits)
+                del logits
                 (share := losses.sum() / batch.tokens).backward()
                 assert rows.grad is not None
                 gradient.index_add_(0, targets.nodes, rows.grad)
@@ -69,7 +75,7 @@ class Learner:
         for run, chunks in self._passes(samples):
             for targets in chunks:
                 logits = self.model.logits(run.hidden[targets.nodes])
-                values[targets.places] = targets.logprobs(logits)
+                values[targets.places] = targets.logprobs(targets.as_sampled(logits))
         return list(values.split(counts))
 
     def _passes(self, samples: list[Sample]) -> Iterator[tuple[Pass, Iterator[Targets]]]:

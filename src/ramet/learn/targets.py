@@ -28,8 +28,8 @@ class Targets:
     places: Tensor
     """Each token's index among the batch's sampled tokens, sample after sample."""
 
-    def logprobs(self, logits: Tensor) -> Tensor:
-        """Under the distribution that the sampler drew from."""
+    def as_sampled(self, logits: Tensor) -> Tensor:
+        """The logits of the distribution that the sampler drew from."""
         if self.temperatures is not None:
             logits = logits / self.temperatures[:, None]
         if any(self.candidates):
@@ -39,7 +39,15 @@ class Targets:
                     barred[row] = True
                     barred[row, ids] = False
             logits = logits.masked_fill(barred, -torch.inf)
+        return logits
+
+    def logprobs(self, logits: Tensor) -> Tensor:
         return _Picked.apply(logits, self.rows, self.tokens)
+
+    def entropies(self, logits: Tensor) -> Tensor:
+        # The floor keeps a barred token's share at zero, where 0 * -inf would be NaN.
+        logprobs = logits.log_softmax(-1).clamp(min=-1e4)
+        return -torch.linalg.vecdot(logprobs.exp(), logprobs)[self.rows]
 
 
 class _Picked(torch.autograd.Function):

@@ -1,8 +1,9 @@
 """TRL's reward functions in ramet, and ramet's rewards in TRL. Neither way imports TRL."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from ramet.core.env import is_async
@@ -39,22 +40,18 @@ def as_reward(function: Any) -> Reward:
     # TRL passes text for a prompt that is text, and messages for messages. A function written for
     # the other form fails on its first look at a completion, and is then given that one.
     def reward(task: Task, episode: Episode) -> float:
-        try:
-            return _only(call(task, episode, task.is_text))
-        except (TypeError, AttributeError, IndexError) as first:
-            try:
-                return _only(call(task, episode, not task.is_text))
-            except (TypeError, AttributeError):
-                raise first from None
+        faults: list[Exception] = []
+        for as_text in (task.is_text, not task.is_text):
+            with _noting(faults):
+                return _only(call(task, episode, as_text))
+        raise faults[0]
 
     async def async_reward(task: Task, episode: Episode) -> float:
-        try:
-            return _only(await call(task, episode, task.is_text))
-        except (TypeError, AttributeError, IndexError) as first:
-            try:
-                return _only(await call(task, episode, not task.is_text))
-            except (TypeError, AttributeError):
-                raise first from None
+        faults: list[Exception] = []
+        for as_text in (task.is_text, not task.is_text):
+            with _noting(faults):
+                return _only(await call(task, episode, as_text))
+        raise faults[0]
 
     return async_reward if is_async(function) else reward
 
@@ -81,6 +78,15 @@ def for_trl(reward: Reward) -> Callable[..., list[float | None]]:
 
     function.__name__ = getattr(reward, "__name__", type(reward).__name__)
     return function
+
+
+@contextmanager
+def _noting(faults: list[Exception]) -> Iterator[None]:
+    """Holds back what a function raises when it is given the wrong form of completion."""
+    try:
+        yield
+    except (TypeError, AttributeError, IndexError) as error:
+        faults.append(error)
 
 
 def _arguments(task: Task, episode: Episode, as_text: bool) -> dict[str, Any]:

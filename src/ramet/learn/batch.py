@@ -32,7 +32,7 @@ class Batch:
 def make_batch(
     trees: Iterable[Tree], credit: Callable[[Tree], dict[int, float]], *, run_all: bool = False
 ) -> Batch:
-    """A turn with no advantage is counted, but run only with `run_all`, as an entropy term needs."""
+    """A turn with no advantage is counted, but is run only for an entropy term (`run_all`)."""
     samples: list[Sample] = []
     spare: list[Sample] = []
     tokens = flat = 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -23,8 +23,7 @@ def as_score(result: Any) -> Score:
     """Check what a user's function returned. Raises `ValueError` unless it is a finite number."""
     if not isinstance(result, Score):
         return Score(_finite(result))
-    return replace(
-        result,
+    return Score(
         value=_finite(result.value),
         success=None if result.success is None else bool(result.success),
         parts=finite_values(result.parts),

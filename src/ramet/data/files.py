@@ -15,6 +15,7 @@ from ramet.data.text import MAX_LINE_CHARS, open_bytes, open_text, undecodable
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".xlsx")
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?(?:@(?P<split>.+))?")
+_DECODER = json.JSONDecoder(strict=False)
 
 
 def read_rows(source: str, expected: Collection[str] = ()) -> Iterator[Row]:
@@ -91,7 +92,7 @@ def _json_row(origin: str, line: str) -> Row:
     if len(line) > MAX_LINE_CHARS:
         return Row(origin, problem=f"the line is longer than {MAX_LINE_CHARS:,} characters")
     try:
-        return Row(origin, json.loads(line, strict=False), undecodable(line))
+        return Row(origin, _DECODER.decode(line), undecodable(line))
     except json.JSONDecodeError as error:
         return Row(origin, problem=f"not valid JSON ({error.msg} at column {error.colno})")
     except (ValueError, RecursionError) as error:

@@ -60,7 +60,7 @@ class Gsm8kReward:
         attempts = blocks(visible(reply), "answer")
         if self.needs_tags and not attempts:
             value = None
-        found = {"correct": value == gold, "format": marked and reasoning_is_closed(reply)}
+        found = {"correct": (right := value == gold), "format": marked and reasoning_is_closed(reply)}
         if self.weights.keys() - found.keys():
             last = [attempt[:_ATTEMPT_CHARS] for attempt in attempts[-_ATTEMPTS_READ:]]
             found |= {
@@ -70,7 +70,7 @@ class Gsm8kReward:
                 "contains_gold": any(gold in numbers(attempt) for attempt in last),
             }
         parts = {name: float(found[name]) for name in self.weights}
-        return Score(weigh(self.weights, parts), value == gold, parts, self._reason(value, gold))
+        return Score(weigh(self.weights, parts), right, parts, self._reason(value, gold))
 
     def check(self, task: Task) -> None:
         """Raise `BrokenTask` unless the task has a number as its gold."""
@@ -94,7 +94,7 @@ def _gold(text: str) -> Fraction:
     if _DECIMAL_COMMA.fullmatch(text):
         return Fraction(text.replace(".", "").replace(",", "."))
     value, marked = final_number(text)
-    several = len(numbers(text)) > 1 and not (marked or re.search(r"[^\W\d]{3}|=", text))
+    several = not (marked or re.search(r"[^\W\d]{3}|=", text)) and len(numbers(text)) > 1
     if value is None or several or text.startswith("#DIV/0"):
         raise BrokenTask(f"the gold answer is not a number: {text[-60:]!r}; try --reward math")
     return value

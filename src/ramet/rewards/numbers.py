@@ -22,7 +22,8 @@ _NUMBER = re.compile(
 )
 # `#### 1. Find the cost` is a Markdown heading.
 _HASHES = re.compile(r"####(?=[\s*$€£\\(]{0,20}+[-\u2212]?\$?\.?\d)(?!\s*+\d++[.):] +\**[A-Za-z])")
-_PHRASE = re.compile(r"\banswer(?: is\b|\**:)|^A:", re.IGNORECASE | re.MULTILINE)
+# It starts with a set of plain letters, which `re` can scan for several times faster.
+_PHRASE = re.compile(r"[Aa](?:(?<!\w.)(?i:nswer(?: is\b|\**:))|(?<![^\n].):)")
 _SENTENCE_END = re.compile(r"\n|[.!?](?:\s|$)")
 _BOLD = re.compile(r"\*\*([^*\n]{1,100})\*\*")
 _HEDGE = re.compile(r"[\s,;$]*+(?:(?:or|and|to)\b(?: maybe| perhaps)?)?[\s$]*+", re.IGNORECASE)
@@ -74,12 +75,11 @@ def read_number(text: str, *, whole: bool) -> Answer:
 
 def _stated(text: str, pick: int) -> Fraction | None:
     """The result of a sum, or else number `pick`. `4 or 5` states nothing."""
-    text = text.rpartition("=")[2] if numbers(text.rpartition("=")[2]) else text
-    found = _found(text)
-    if not found:
+    result = text.rpartition("=")[2]
+    if not (found := _found(result) or _found(text)):
         return None
-    pair = found[:2] if pick == 0 else found[-2:]
-    if pair[0][0] != pair[-1][0]:
+    text, pair = found[0][1].string, found[:2] if pick == 0 else found[-2:]
+    if len(pair) == 2 and pair[0][0] != pair[1][0]:
         between = text[pair[0][1].end() : pair[1][1].start()]
         if _HEDGE.fullmatch(between) or re.fullmatch(r"\s*([-+*/x^]|\\times|\\cdot)\s*", between):
             return None

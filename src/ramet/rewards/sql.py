@@ -1,7 +1,8 @@
 """The execution reward: run the reply's query and the gold query, and compare their rows."""
 
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from concurrent.futures import Future
 from pathlib import Path
 from typing import get_args
@@ -17,6 +18,8 @@ from ramet.sql.database import Limits, QueryError, Result, run_query
 from ramet.sql.text import find_query, similarity
 
 _CACHED_CELLS = 2_000_000
+_QUICK_SECONDS, _QUICK_KEPT = 0.05, 256
+"""A gold query that is this quick is cheap to run again, so only the last few are kept."""
 
 
 class SqlReward:
@@ -47,6 +50,7 @@ class SqlReward:
         self.partial_credit = partial_credit
         self.limits = Limits(timeout, max_rows, max_bytes)
         self._golds: OrderedDict[tuple[Path, str], Future[Result]] = OrderedDict()
+        self._quick: deque[tuple[Path, str]] = deque()
         self._cells = 0
         self._lock = threading.Lock()
 
@@ -98,17 +102,26 @@ class SqlReward:
             future = self._golds.setdefault((path, gold), mine)
             self._golds.move_to_end((path, gold))
         if future is mine:
+            start = time.thread_time()
             try:
                 mine.set_result(self._run(path, gold))
             except Exception as error:
                 mine.set_exception(error)
             with self._lock:
                 self._cells += _size(mine)
-                while self._cells > _CACHED_CELLS and next(iter(self._golds.values())).done():
-                    self._cells -= _size(self._golds.popitem(last=False)[1])
+                if time.thread_time() - start < _QUICK_SECONDS:
+                    self._quick.append((path, gold))
+                self._trim()
         if failure := future.exception():
             raise BrokenTask(f"the gold query is broken: {failure}")
         return future.result()
+
+    def _trim(self) -> None:
+        while len(self._quick) > _QUICK_KEPT:
+            if (key := self._quick.popleft()) in self._golds and self._golds[key].done():
+                self._cells -= _size(self._golds.pop(key))
+        while self._cells > _CACHED_CELLS and next(iter(self._golds.values())).done():
+            self._cells -= _size(self._golds.popitem(last=False)[1])
 
     def _score(self, value: float, success: bool, shared: float, reason: str) -> Score:
         parts = {"execution": value}

@@ -34,6 +34,7 @@ def main() -> None:
             lr=workload.LEARNING_RATE,
             device="cpu",
             dtype=args.dtype,
+            keep_checkpoints=0,
             out=out,
             quiet=True,
         )

@@ -38,6 +38,13 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def flags(here, model_folder):
+    import letters
+
+    return letters.set_up(here, model_folder)
+
+
+@pytest.fixture
 def db(tmp_path):
     path = tmp_path / "databases" / "pets" / "pets.sqlite"
     path.parent.mkdir(parents=True)

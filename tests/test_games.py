@@ -30,7 +30,8 @@ def small(model_folder):
 )
 def test_each_recipe_trains(command, small, recipe):
     # The calculator's examples are more than the tiny model's context holds.
-    summary = command(f"train {recipe} {small} --steps 1 --system hello").json()
+    small += " --system hello"
+    summary = command(f"train {recipe} {small} --steps 1").json()
     assert summary["eval_after"]["failed"] == 0
     assert summary["eval_after"]["counts"]["actions"] >= 1
     assert ("baselines" in summary["eval_before"]) == (recipe != "calculator")

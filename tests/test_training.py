@@ -8,29 +8,10 @@ from pathlib import Path
 
 import pytest
 from files import read_rows, write_rows
+from letters import ROWS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ramet
-
-ROWS = [{"prompt": f"hello {i}", "answer": i} for i in range(20)]
-MINE = """
-def letters(task, episode):
-    print("noise on stdout")
-    return sum(map(str.isalpha, episode.reply)) / max(len(episode.reply), 1)
-def nothing(task, episode): return 0
-def raises(task, episode): return task.data["missing"]
-def sometimes(task, episode): return 1 / (task.data["answer"] % 10)
-"""
-
-
-@pytest.fixture
-def flags(here, model_folder):
-    (here / "mine.py").write_text(MINE)
-    write_rows("data.jsonl", ROWS)
-    return (
-        f"--model {model_folder} --data data.jsonl --reward mine.py:letters --max-new-tokens 4 "
-        "--tasks-per-step 4 --group-size 4 --held-out 4 --dtype float32"
-    )
 
 
 def test_a_run_learns_and_leaves_all_that_the_contract_names(command, flags):

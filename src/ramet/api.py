@@ -12,19 +12,27 @@ from ramet.core.tree import Episode, Tree
 
 
 def train(
-    source: str | Path | None = None, /, *, quiet: bool = False, **options: Any
+    source: str | Path | None = None,
+    /,
+    *,
+    resume: bool | str | Path = False,
+    quiet: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """Train, and return the run's summary.
 
-    `source` is a recipe, a TOML file, or a run to go on from. `data` and `eval_data` may be lists
-    of dicts or tasks, `reward` a function, and `env` a class. Bad input raises `InputError`.
+    `source` is a recipe, a TOML file, or a run to start a new one from. `data` and `eval_data` may
+    be lists of dicts or tasks, `reward`, `credit` and `loss` functions, and `env` a class. `resume`
+    goes on with the run in `out`, or in the folder that it names. Bad input raises `InputError`.
     """
     from ramet.job import Job
+    from ramet.resuming import resumed_job
     from ramet.runs.display import Display
     from ramet.seeds import over_seeds
     from ramet.sets import training_sets
 
-    job, display = Job.load(source, options).for_training(), Display(quiet)
+    job = resumed_job(source, options, resume) if resume else Job.load(source, options)
+    job, display = job.for_training(), Display(quiet)
     rules = job.rules()
     sets = training_sets(job, rules)
     from ramet import training
@@ -95,6 +103,32 @@ def check(
     from ramet.runs.display import Display
 
     return check(Job.load(source, options), Display(quiet))
+
+
+def export(
+    run: str | Path,
+    /,
+    out: str | Path | None = None,
+    *,
+    adapter: bool = False,
+    checkpoint: int | str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Write a run's model, with any adapter merged in; or with `adapter`, that alone.
+
+    `checkpoint` is a step or "best". By default it is the run's newest weights.
+    """
+    from ramet.exporting import export_model
+
+    return export_model(
+        Path(run).expanduser(),
+        Path(out).expanduser() if out else None,
+        adapter=adapter,
+        checkpoint=checkpoint,
+        dtype=dtype,
+        trust=trust_remote_code,
+    )
 
 
 def padded(trees: Iterable[Tree], pad_id: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import ramet
-from ramet.core.errors import InputError, suggest
+from ramet.core.errors import InputError, StorageError, suggest
+from ramet.core.signals import sigterm_as_interrupt
 from ramet.flags import Parser, pairs
 from ramet.runs.display import console, printable
 from ramet.settings import RECIPES, recipes
@@ -25,7 +25,10 @@ _SCORING = (
 
 def train(arguments: list[str]) -> None:
     """Train a model."""
-    _run_job(Parser("train [RECIPE | run.toml]", "Train a model."), arguments, ramet.train)
+    parser = Parser("train [RECIPE | run.toml]", "Train a model.")
+    about = "Go on from the newest checkpoint of this run, or of the one in --out."
+    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="RUN", help=about)
+    _run_job(parser, arguments, ramet.train)
 
 
 def evaluate(arguments: list[str]) -> None:
@@ -84,16 +87,30 @@ def check(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    """Write a run's episodes as padded tensors, for another trainer."""
-    from ramet.exporting import export_tensors
-
-    parser = Parser("export RUN --tensors FILE", "Write a run's episodes as padded tensors.")
-    parser.add_argument("source", type=Path, metavar="RUN", help="A run, or one file of trees.")
-    parser.add_argument("--tensors", type=Path, required=True, metavar="FILE", help="safetensors")
-    parser.add_argument("--pad-id", type=int, metavar="ID", help="By default, the tokenizer's.")
+    """Write a run's model or adapter, or its episodes as padded tensors."""
+    parser = Parser("export RUN", "Write a run's model, its adapter, or its episodes.")
+    add = parser.add_argument
+    add("source", type=Path, metavar="RUN", help="A run; for --tensors, also one file of trees.")
+    add("--out", metavar="DIR", help="By default, RUN/merged or RUN/adapter.")
+    add("--adapter", action="store_true", help="Only the LoRA adapter, not merged into its base.")
+    add("--checkpoint", metavar="STEP|best", help="By default, the newest weights.")
+    add("--dtype", choices=["float32", "bfloat16"], help="By default, float32.")
+    add("--trust-remote-code", action="store_true", help="Run the code that comes with the model.")
+    add("--tensors", type=Path, metavar="FILE", help="Write the episodes, as padded safetensors.")
+    add("--pad-id", type=int, metavar="ID", help="For --tensors. By default, the tokenizer's.")
     args = parser.read(arguments)[0]
-    written = _run(args.json, lambda: export_tensors(args.source, args.tensors, args.pad_id))
-    _say(f"{written['rows']:,} rows of {written['width']:,} tokens are in {written['out']}", "none")
+    names = ("out", "adapter", "checkpoint", "dtype", "trust_remote_code")
+    options = {name: value for name in names if (value := vars(args)[name])}
+    if not args.tensors:
+        made = _run(args.json, lambda: ramet.export(args.source, **options))
+        _say(f"The {made['kind']} of step {made['step']} is in {made['out']}", "none")
+        return
+    if options:
+        raise InputError(f"--{next(iter(options)).replace('_', '-')} is for models, not --tensors")
+    from ramet.tensors import export_tensors
+
+    made = _run(args.json, lambda: export_tensors(args.source, args.tensors, args.pad_id))
+    _say(f"{made['rows']:,} rows of {made['width']:,} tokens are in {made['out']}", "none")
 
 
 def list_recipes(arguments: list[str]) -> None:
@@ -132,22 +149,23 @@ def main(arguments: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("ramet"), _Notices()
     log.addHandler(handler)
-    # A scheduler's polite kill is treated as Ctrl-C is.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if command not in COMMANDS:
             hint = suggest(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
             raise InputError(f"unknown command {command!r}.{hint}")
-        COMMANDS[command](rest)
+        with sigterm_as_interrupt():
+            COMMANDS[command](rest)
     except InputError as error:
         _say(f"error: {error}", "red")
         return 2
+    except StorageError as error:
+        _say(f"error: {error}", "red")
+        return 1
     except KeyboardInterrupt:
         _say("interrupted", "yellow")
         return 1
     finally:
         log.removeHandler(handler)
-        signal.signal(signal.SIGTERM, previous)
     return 0
 
 
@@ -166,6 +184,7 @@ def _run_job(
     parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
     parser.add_options()
     args, options = parser.read(arguments)
+    options |= {"resume": args.resume} if "resume" in args else {}
     return _run(args.json, lambda: run(args.source, **options))
 
 

@@ -5,9 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ramet.presets import canonical
+
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Algorithm = Annotated[
+    Literal["grpo", "dr-grpo", "dapo", "rloo", "reinforce++", "gspo", "cispo", "ppo"],
+    BeforeValidator(canonical),
+]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
@@ -67,6 +74,25 @@ class Penalty(Section):
     """A regular expression that the whole reply must match, in place of those blocks."""
 
 
+class Critic(Section):
+    """The value function that GAE needs: a head on the policy, or on a model of its own."""
+
+    separate: bool = False
+    """Put the head on a second copy of the model."""
+    model: str | None = None
+    """Put it on this model, which must have the policy's vocabulary."""
+    lr: NonNegative | None = None
+    """Of a separate critic's model. By default, the policy's."""
+    head_lr: NonNegative = 3e-4
+    """Of the head."""
+    weight: Positive = 0.1
+    """Of the value loss, beside the policy's."""
+    clip: Positive = 0.2
+    """How far one step's updates are paid for moving a value."""
+    bootstrap: bool = False
+    """Where a limit cut an episode off and nothing scored that, go on with the critic's value."""
+
+
 class Variant(Section):
     """One environment of a mix. What it leaves out is taken from the run's own settings."""
 
@@ -111,7 +137,7 @@ class Evaluation(Section):
 
 class Config(Section):
     model: str | None = None
-    """A Hugging Face name, or a folder."""
+    """A Hugging Face name, or a folder: of a model, or of a LoRA adapter."""
     data: str | None = None
     """A file of tasks, a Hugging Face data set (owner/name:config@split), reasoning-gym:NAME,
     shop or word-problems. A game or your own environment needs none."""
@@ -122,6 +148,10 @@ class Config(Section):
     """gsm8k, math, ifeval, sql, reasoning-gym, module:name or file.py:name."""
     out: str | None = None
     """The run's folder. By default, runs/NAME-DATE-TIME."""
+    save_every: Annotated[int, Field(ge=0)] = 50
+    """Steps between checkpoints, or 0. One is also written when an epoch or the run ends."""
+    keep_checkpoints: Annotated[int, Field(ge=0)] = 2
+    """How many of the newest are kept. With 0 none is written, and the run cannot be resumed."""
     seed: int = 0
     """Decides the order of tasks and every sample."""
     seeds: tuple[int, ...] = ()
@@ -205,42 +235,103 @@ class Config(Section):
     """Draw only from the likeliest tokens that make up this much probability."""
 
     steps: Count | None = None
-    """Training ends at the first of steps, epochs and minutes. With none, after one epoch."""
+    """Training ends at the first of its limits. With none, after one epoch."""
     epochs: Count | None = None
     """Passes over the training tasks."""
     minutes: Positive | None = None
-    """Minutes of training, not counting loading and evaluation."""
+    """Minutes of training, not counting loading, saving and evaluation."""
+    total_tokens: Count | None = None
+    """Tokens sampled in training. The step that reaches it is the last."""
     tasks_per_step: Count = 8
     """Tasks in one step."""
     group_size: Count = 8
-    """Episodes of each task, which are compared with each other."""
-    algorithm: Literal["grpo"] = "grpo"
-    """The training algorithm."""
+    """Episodes of each task."""
     search: Literal["independent"] = "independent"
     """How a task's tree is grown."""
-    advantage: Literal["standardized", "centered", "leave-one-out"] = "standardized"
-    """A reward less its group's mean, over the deviation or not; or less the others' mean."""
-    rewards_at: Literal["end", "turn"] = "end"
-    """All turns get the episode's total; or each gets what came after it, against the turns that
-    saw the same observation."""
-    discount: Annotated[float, Field(ge=0, le=1)] = 0.95
-    """How much a reward one turn later counts, with rewards at each turn."""
-    mask_truncated: bool = False
-    """Give no loss to episodes that hit a token, turn or context limit."""
     lr: NonNegative = 1e-5
     """AdamW's learning rate."""
-    lr_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Over this last share of training, the learning rate falls linearly to zero."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """The learning rate rises to its peak over this many steps."""
+    lr_decay: Share = 0.0
+    """Over this last share of training, the learning rate falls to zero."""
+    lr_schedule: Literal["linear", "cosine"] | None = None
+    """The shape of that fall. Without --lr-decay, it takes all of training."""
     betas: tuple[Decay, Decay] = (0.9, 0.99)
     """AdamW's decay rates."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this."""
-    entropy_bonus: NonNegative = 0.0
-    """Weight of each token's entropy in the objective, which keeps the policy exploring."""
+
+    algorithm: Algorithm = "grpo"
+    """A preset of the options below."""
+    credit: str = "group"
+    """group, returns, gae, bi-level-gae, module:name or file.py:name."""
+    advantage: Literal["standardized", "centered", "leave-one-out", "asymmetric-clip", "none"] = (
+        "standardized"
+    )
+    """A reward less the mean, over the deviation or not; less the others' mean; standardized and
+    then kept within -1 and 3; or as it is."""
+    normalize_by: Literal["group", "environment", "batch"] = "group"
+    """The episodes that this mean and deviation are taken over."""
+    whiten: bool = False
+    """Bring the step's advantages to mean 0 and deviation 1, over tokens."""
+    rewards_at: Literal["end", "turn"] = "end"
+    """In group credit: all turns get the episode's total; or each gets what came after it, against
+    the turns that saw the same observation."""
+    discount: Share = 0.95
+    """How much a reward one turn later counts, with rewards at each turn and in bi-level GAE."""
+    gamma: Share = 1.0
+    """How much a reward one token later counts, in returns and GAE."""
+    gae_lambda: Share = 0.95
+    """GAE's trade of the critic's bias (0) against the rewards' variance (1)."""
+    mask_truncated: bool = False
+    """Give no loss to episodes that hit a token, turn or context limit."""
+    overlong: Share = 0.0
+    """Over this last share of --max-new-tokens, a reply loses more and more of its reward."""
+    overlong_penalty: NonNegative = 1.0
+    """What it loses at the limit."""
+    dynamic_sampling: Annotated[int, Field(ge=0)] = 0
+    """Replace groups whose rewards are all equal, in up to this many more rounds of sampling."""
+    keep_groups: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Train on only this share of the groups: those whose rewards spread the most."""
+    keep_spread: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Train on only the fewest groups that hold this share of the summed spread."""
+    loss: str = "clipped"
+    """clipped, gspo, rloo, cispo, module:name or file.py:name."""
+    loss_average: Literal["token", "sequence", "constant"] = "token"
+    """Over all tokens; within each episode first; or over the most tokens that there could be."""
     clip: Positive = 0.2
     """How far the importance ratio may be from 1."""
+    clip_high: Positive | None = None
+    """How far it may be above 1, if that differs."""
+    update_epochs: Count = 1
+    """Passes over each step's samples."""
+    mini_batches: Count = 1
+    """Updates in each of those passes, each on a share of the tasks."""
+    kl: NonNegative = 0.0
+    """Weight of the KL divergence from the model that the run started with."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """The k3 estimate as a term of the loss, or the k1 estimate taken off each token's reward."""
+    kl_target: Positive | None = None
+    """Adapt that weight, to keep the divergence near this many nats a token."""
+    kl_horizon: Count = 1000
+    """The weight changes by at most a fifth in this many episodes."""
+    entropy_bonus: NonNegative = 0.0
+    """Weight of each token's entropy in the objective, which keeps the policy exploring."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Weigh each token by the learner's probability over the sampler's, up to this."""
+
+    lora_rank: Count | None = None
+    """Train a LoRA adapter of this rank, and not the model's own weights."""
+    lora_alpha: Positive | None = None
+    """By default, twice the rank."""
+    lora_targets: Names = ()
+    """The layers that get one, as q_proj v_proj. By default, every linear layer but the output."""
+    lora_dropout: Decay = 0.0
+    """On the adapter's input, in the gradient's pass only."""
+    adapter: str | None = None
+    """A LoRA adapter to start from, and to go on training."""
 
     engine: Literal["local"] = "local"
     """What samples."""
@@ -251,11 +342,16 @@ class Config(Section):
     micro_batch_tokens: Count | None = None
     """Trie tokens in one pass. It sets the memory used, and does not change the gradient. By
     default 768, or 4096 with CUDA."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, for less memory and a third more work."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model."""
     kv_cache_mb: Count = 2048
     """Most memory for the sampler's keys and values."""
     deterministic: bool = False
     """Repeat a run bit for bit on the same machine. Batches then wait for slow environments."""
 
+    critic: Critic = Critic()
     sql: Sql = Sql()
     penalty: Penalty = Penalty()
     evaluation: Evaluation = Evaluation()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import closing
 from typing import Any
 
 from ramet.core.errors import InputError, describe
@@ -23,8 +24,11 @@ log = logging.getLogger(__name__)
 
 def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dict[str, Any]:
     check_free(job.config.out)
-    with Sampler(job, rules, tasks) as sampler:
-        run = RunFolder(job.config.out, f"eval-{job.name}", dump_config(job.config))
+    name, text = f"eval-{job.name}", dump_config(job.config)
+    with (
+        Sampler(job, rules, tasks) as sampler,
+        closing(RunFolder.create(job.config.out, name, text)) as run,
+    ):
         display.say(f"{sampler}; {len(tasks):,} tasks")
         try:
             trees, summary = measure(sampler, tasks, run, display, "eval")

@@ -17,6 +17,8 @@ _HEADINGS = {
     "eval_data": "tasks, environment and reward",
     "system": "episodes",
     "steps": "training",
+    "algorithm": "the algorithm",
+    "lora_rank": "LoRA",
     "engine": "the machine",
 }
 """The option that opens each part of the help."""

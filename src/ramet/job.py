@@ -2,7 +2,7 @@
 
 import datetime
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,16 +16,18 @@ from ramet.core.task import Task
 from ramet.data.generated import REASONING_GYM, reasoning_gym_rows, word_problems
 from ramet.data.split import hold_out
 from ramet.data.tasks import read_tasks
+from ramet.plugins.algorithm import check_algorithm
 from ramet.plugins.envs import BUILT_IN, GAMES, ON_PROMPTS, default_turns, game_of, make_env
 from ramet.plugins.rewards import REWARDS, make_reward
 from ramet.plugins.user_code import IN_MEMORY, name_of
+from ramet.presets import PRESETS
 from ramet.rollout.episode import Rules
 from ramet.runs.folder import check_free
-from ramet.settings import load_config
+from ramet.settings import layered, read_options
 from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
 
-_OBJECTS = ("data", "eval_data", "env", "reward")
+_OBJECTS = ("data", "eval_data", "env", "reward", "credit", "loss")
 _OWN_ENV_TIMEOUT = 120.0
 
 
@@ -34,10 +36,17 @@ class Job:
     name: str
     config: Config
     objects: Mapping[str, Any] = field(default_factory=dict)
-    """Data, environments, tools and rewards that were passed from Python rather than by name."""
+    """Data and code that were passed from Python rather than by name."""
+    resume: bool = False
 
     @classmethod
-    def load(cls, source: str | Path | None, options: Mapping[str, Any]) -> "Job":
+    def load(
+        cls,
+        source: str | Path | None,
+        options: Mapping[str, Any],
+        under: Sequence[Mapping[str, Any]] = (),
+    ) -> "Job":
+        """`under` holds layers of options to use in place of the source's."""
         objects = {
             key: value
             for key in _OBJECTS
@@ -47,7 +56,8 @@ class Job:
         if isinstance(tools := options.get("tools"), list | tuple):
             objects["tools"] = tools
             names["tools"] = [tool if isinstance(tool, str) else name_of(tool) for tool in tools]
-        config = _completed(load_config(source, {**options, **names}))
+        under = under or [read_options(source) if source else {}]
+        config = _completed(layered(*under, {**options, **names}))
         game = config.env if config.env in GAMES else None
         named = source or (None if "data" in objects else config.data) or game or "run"
         return cls(Path(named).name.partition(".")[0].replace(":", "-") or "run", config, objects)
@@ -130,22 +140,23 @@ class Job:
     def for_training(self) -> "Job":
         """Refuses settings that cannot train, and settles how long the run is."""
         config = self.config
-        check_free(config.out)
+        if not self.resume:
+            check_free(config.out)
+        check_algorithm(config)
         if config.temperature == 0 or config.top_k == 1:
             raise InputError(
                 "greedy samples have no policy gradient: raise --temperature or --top-k"
             )
-        if config.group_size < 2:
-            raise InputError("--group-size must be at least 2, as GRPO compares a task's episodes")
         if config.evaluation.patience and not config.evaluation.every:
             raise InputError("--evaluation.patience needs --evaluation.every")
-        if config.deterministic and config.minutes and not (config.steps or config.epochs):
+        counted = config.steps or config.epochs or config.total_tokens
+        if config.deterministic and config.minutes and not counted:
             raise InputError(
                 "--deterministic needs --steps or --epochs, as the clock does not repeat"
             )
         if config.deterministic and config.minutes:
             return self.changed(minutes=None)
-        return self if config.steps or config.epochs or config.minutes else self.changed(epochs=1)
+        return self if counted or config.minutes else self.changed(epochs=1)
 
     def changed(self, **options: Any) -> "Job":
         return replace(self, config=self.config.model_copy(update=options))
@@ -170,7 +181,10 @@ class Job:
 
 def _completed(config: Config) -> Config:
     """Fill in what follows from the rest, so that the stored config says all of it."""
-    dated = config.model_copy(update={"date": config.date or datetime.date.today()})
+    given = {"date": config.date or datetime.date.today()}
+    # TOML cannot say that a preset's value was unset, so what that stands for is stored.
+    unset = config.clip_high is None and "clip_high" in PRESETS[config.algorithm]
+    dated = config.model_copy(update=given | ({"clip_high": config.clip} if unset else {}))
     if config.mix:
         return dated
     if config.evaluation.mix:

@@ -11,6 +11,7 @@ from ramet.core.task import Task
 from ramet.core.threads import Loop
 from ramet.data.text import open_text
 from ramet.model.load import configured_end_ids, context_limit, load_tokenizer
+from ramet.model.source import Source
 from ramet.rollout.episode import Rules
 from ramet.rollout.policy import ContextFull
 from ramet.rollout.probe import reset_once
@@ -19,10 +20,15 @@ from ramet.rollout.renderer import Renderer
 _LONGEST_TOKEN = 256
 
 
-def make_renderer(config: Config) -> tuple[Renderer, int]:
-    """The renderer, and the longest context allowed."""
+def model_source(config: Config) -> Source:
     if not config.model:
         raise InputError("give a model with --model: a Hugging Face name, or a folder")
+    return Source.find(config.model, config.adapter, trust=config.trust_remote_code)
+
+
+def make_renderer(config: Config) -> tuple[Renderer, int]:
+    """The renderer, and the longest context allowed."""
+    source = model_source(config)
     template = None
     if config.chat_template:
         if not Path(config.chat_template).is_file():
@@ -30,19 +36,19 @@ def make_renderer(config: Config) -> tuple[Renderer, int]:
         with open_text(Path(config.chat_template)) as file:
             template = file.read()
     renderer = Renderer(
-        load_tokenizer(config.model),
+        load_tokenizer(source),
         system=config.system,
         prefill=config.prefill,
         first_prefill=config.first_prefill,
         stop=config.stop,
-        end_ids=configured_end_ids(config.model),
+        end_ids=configured_end_ids(source),
         template=template,
         template_options=config.template_options,
         date=config.date,
     )
     if config.ignore_eos:
         renderer.end_ids = ()
-    limit = context_limit(config.model)
+    limit = context_limit(source)
     if limit and config.max_context and config.max_context > limit:
         raise InputError(f"--max-context {config.max_context} is past the model's {limit:,} tokens")
     return renderer, config.max_context or limit or 2**15

@@ -1,182 +1,218 @@
-"""The bookkeeping around the training loop: evaluations, logs, the best model and the summary."""
+"""The bookkeeping around the training loop: logs, checkpoints, the model and the summary."""
 
-import json
 import logging
-import signal
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ramet.core.errors import InputError
-from ramet.core.store import FORMAT
-from ramet.core.task import ENV, Task
+from ramet.core.errors import InputError, StorageError
+from ramet.core.signals import uninterrupted
+from ramet.core.task import ENV
 from ramet.core.tree import Tree
-from ramet.evaluation import measure
 from ramet.job import Job
-from ramet.learn.batch import Batch
-from ramet.learn.schedule import Schedule
+from ramet.learn.batch import flat_tokens
+from ramet.learn.filters import spread
+from ramet.learn.schedule import Progress, Schedule
+from ramet.learn.state import load_state, save_state
+from ramet.plugins.algorithm import compares_within_groups
+from ramet.resuming import fingerprint
+from ramet.runs import checkpoints
+from ramet.runs.checkpoints import Checkpoint
 from ramet.runs.display import Display, clock, percent
-from ramet.runs.folder import RunFolder
-from ramet.runs.health import Failures, Signal
+from ramet.runs.folder import RunFolder, stamped_step
+from ramet.runs.health import Collapse, Failures, Signal
 from ramet.runs.stats import summarize
-from ramet.sampler import Sampler
 from ramet.sets import Sets
 from ramet.settings import dump_config
+from ramet.trainer import Trainer
+from ramet.watch import Standing, Watch
+from ramet.weights import write_model
 
 log = logging.getLogger(__name__)
 
-_Result = tuple[list[Tree], dict[str, Any]]
-
 
 class Record:
-    def __init__(self, job: Job, sets: Sets, sampler: Sampler, display: Display) -> None:
-        self.config, self.sets, self.sampler, self.display = job.config, sets, sampler, display
-        self.run = RunFolder(job.config.out, job.name, dump_config(job.config))
-        self.summary: dict[str, Any] = {"out": str(self.run.path), "steps": 0, "seconds": 0.0}
-        self.stale_evaluations = 0
-        self._results: dict[tuple[str, int], _Result] = {}
-        self._best: tuple[float, float] | None = None
-        self._failures = Failures(max(64, job.config.tasks_per_step * job.config.group_size))
-        self._signal = Signal()
+    """Leaving its `with` block by an error or a signal keeps what was learnt."""
+
+    def __init__(
+        self,
+        job: Job,
+        sets: Sets,
+        trainer: Trainer,
+        display: Display,
+        run: RunFolder | None,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self.config, self.sets, self.trainer, self.display = job.config, sets, trainer, display
+        config, text = job.config, dump_config(job.config)
+        state = checkpoint.state if checkpoint else {}
+        self.progress = at = Progress(**state.get("progress", {"kl": config.kl}))
+        if checkpoint:
+            load_state(trainer.optimizer, checkpoint.path)
+            trainer.sampler.update(at.step)
+        if run:
+            checkpoints.roll_back(run, checkpoint)
+            run.write_text("config.toml", text)
+        self.run = run or RunFolder.create(config.out, job.name, text, resume=job.resume)
+        standing = Standing(**state.get("standing", {}))
+        self.watch = Watch(sets, trainer.sampler, self.run, display, standing)
+        self.summary: dict[str, Any] = state.get("summary", {"steps": 0, "seconds": 0.0})
+        self.summary |= {"out": str(self.run.path)}
+        self._failures = Failures(max(64, config.tasks_per_step * config.group_size))
+        self._signal, self._collapse = Signal(), Collapse(self.run.rows("metrics"))
+        self._saved, self._epochs, self._epoch_save_due = at.step, self._epoch, 0.0
+        self._mid_step = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error:
+                self._abandon(error)
+        finally:
+            self.run.close()
 
     def begin(self) -> None:
+        sets, step = self.sets, self.progress.step
         self.run.add_rows("metrics")
-        (self.run.path / "checkpoints").mkdir()
-        sets = self.sets
+        (self.run.path / "checkpoints").mkdir(exist_ok=True)
+        doing = f"going on from step {step} in" if step else "writing to"
         self.display.say(
-            f"{self.sampler}; {len(sets.training):,} training tasks, {len(sets.held_out):,} held "
-            f"out; writing to {self.run.path}"
+            f"{self.trainer.sampler}; {len(sets.training):,} training tasks, "
+            f"{len(sets.held_out):,} held out; {doing} {self.run.path}"
         )
-        if sets.held_out:
-            before = self._evaluate("eval", sets.held_out, "held out, before")[1]
+        if sets.held_out and not step:
+            before = self.watch.held_out(0, "before")
             self.summary |= {"eval_success_before": before["success"], "eval_before": before}
-        if self.config.evaluation.every:
-            self.validate()
 
     def check(self, trees: list[Tree]) -> None:
         self._failures.note(trees)
         self._failures.judge()
 
-    def step(
-        self, trees: list[Tree], batch: Batch, metrics: Mapping[str, Any], schedule: Schedule
-    ) -> str:
+    @contextmanager
+    def whole_step(self) -> Iterator[Callable[[], None]]:
+        """Yields what to call before the weights change. From then on, signals wait for the end."""
+        with ExitStack() as stack:
+
+            def changing() -> None:
+                if not self._mid_step:
+                    stack.enter_context(uninterrupted())
+                    self._mid_step = True
+
+            yield changing
+            self._mid_step = False
+
+    def step(self, trees: list[Tree], metrics: Mapping[str, Any], schedule: Schedule) -> str:
         """Log one step, and return a note for the progress bar."""
-        stats = summarize(trees)
+        stats, at = summarize(trees), self.progress
+        at.advance(metrics["seconds"], stats["tokens_sampled"], len(trees))
         del stats["success_interval"]
         if self.config.mix:
             stats["by_env"] = summarize(trees, [ENV])["by"][ENV]
-        rewards = ({e.score.value for e in tree.episodes() if e.score} for tree in trees)
-        varied = sum(len(values) > 1 for values in rewards)
-        row = {"step": schedule.step, **stats, **metrics, "tokens_flat": batch.tokens_flat}
+        varied = sum(spread(tree) > 0 for tree in trees)
+        row = {"step": at.step, **stats, **metrics, "tokens_flat": sum(map(flat_tokens, trees))}
         row |= {"groups_with_signal": varied, "learners": 1}
-        self.run.add_trees(f"step-{schedule.step:06}", trees)
+        self.run.add_trees(f"step-{at.step:06}", trees)
         self.run.add_rows("metrics", row)
-        self.summary |= {"steps": schedule.step, "seconds": schedule.seconds}
-        self.summary |= {"reward": row["reward"], "success": row["success"]}
-        note = self.display.step(row, schedule.seconds_left)
-        self._signal.note(trees, varied)
-        if row["grad_norm"] is None:
-            log.warning("Step %d's gradient was not finite, so it was dropped.", schedule.step)
+        skipped = self.summary.get("updates_skipped", 0) + row["updates_skipped"]
+        self.summary |= {"steps": at.step, "seconds": at.seconds, "tokens_sampled": at.tokens}
+        self.summary |= {key: row[key] for key in ("reward", "success")}
+        self.summary |= {"updates_skipped": skipped}
+
+        note = self.display.step(row, schedule.seconds_left(at))
+        rewards = {e.score.value for tree in trees for e in tree.episodes() if e.score}
+        self._signal.note(
+            trees, varied if compares_within_groups(self.config) else len(rewards) - 1
+        )
+        self._collapse.note(row)
+        if row["updates_skipped"]:
+            log.warning("Step %d had a gradient that was not finite, and skipped it.", at.step)
         return note
 
-    def validate(self) -> None:
-        """Evaluate during training, and keep the model if it is the best so far."""
-        step, sets = self.summary["steps"], self.sets
-        name, label = ("validation", "validation") if sets.validation else ("eval", "held out")
-        result = self._evaluate(name, sets.validation or sets.held_out, f"{label}, step {step}")[1]
-        rank = result["success"], result["reward"]
-        self.stale_evaluations += 1
-        if self._best is None or rank > self._best:
-            self._best, self.stale_evaluations = rank, 0
-            self.summary["best"] = {"step": step, "success": rank[0], "picked_on": label}
-            self.run.save("checkpoints/best", self._write_model)
+    def between_steps(self) -> str | None:
+        """Evaluate and save, where those are due. Says why training should stop, if it should."""
+        config, at = self.config, self.progress
+        every, patience = config.evaluation.every, config.evaluation.patience
+        if every and at.step % every == 0:
+            self.watch.validate(at.step, self._write_model)
+        epoch_ended = self._epoch > self._epochs and at.seconds >= self._epoch_save_due
+        if epoch_ended or (config.save_every and at.step % config.save_every == 0):
+            self._checkpoint()
+        self._epochs = self._epoch
+        return "no improvement" if patience and self.watch.standing.stale >= patience else None
 
     def finish(self, reason: str) -> dict[str, Any]:
-        steps, every = self.summary["steps"], self.config.evaluation.every
+        summary, steps, say = self.summary, self.progress.step, self.display.say
+        self._checkpoint()
         self.run.save("model", self._write_model)
-        self.summary["ended"] = reason
+        summary["ended"], outcome = reason, ""
         if self.sets.held_out:
-            trees, after = self._evaluate("eval", self.sets.held_out, "held out, after")
-            self.summary |= {"eval_success_after": after["success"], "eval_after": after}
-        if every and steps % every:
-            self.validate()
-        self.run.write_summary(self.summary)
+            after = self.watch.held_out(steps, "after")
+            summary |= {"eval_success_after": after["success"], "eval_after": after}
+            shares = percent(summary["eval_success_before"]), percent(after["success"])
+            outcome = f" Held-out success: {' -> '.join(shares)}."
+        if self.config.evaluation.every:
+            self.watch.validate(steps, self._write_model)
+            summary["best"] = self.watch.standing.best
+        self.run.write_summary(summary)
 
-        outcome = ""
         if self.sets.held_out:
-            first_trees, before = self._results["eval", 0]
-            self.display.breakdown({"before": before, "after": after})
-            self.display.answers({"before": first_trees, "after": trees})
-            outcome = (
-                f" Held-out success: {percent(before['success'])} -> {percent(after['success'])}."
-            )
+            self.watch.compare(steps)
         ended = "" if reason == "finished" else f" ({reason})"
-        self.display.say(
-            f"\n{steps} steps in {clock(self.summary['seconds'])}{ended}.{outcome}", "bold"
-        )
-        if best := self.summary.get("best"):
-            self.display.say(f"The best model, from step {best['step']}, is in checkpoints/best.")
+        say(f"\n{steps} steps in {clock(summary['seconds'])}{ended}.{outcome}", "bold")
+        if best := summary.get("best"):
+            say(f"The best model, from step {best['step']}, is in {checkpoints.BEST}.")
         asks = self.sets.training[0].messages and not self.config.mix
         command = f'ask {self.run.path} "your question"' if asks else f"eval {self.run.path}"
-        self.display.say(f"Try the model: ramet {command}")
-        return self.summary
+        say(f"Try the model: ramet {command}")
+        return summary
 
-    def abandon(self, error: BaseException) -> None:
-        """Keep what was learnt, however the run ends."""
-        if isinstance(error, InputError) and not self.summary["steps"]:
+    @property
+    def _epoch(self) -> int:
+        return self.progress.tasks // len(self.sets.training)
+
+    def _checkpoint(self) -> None:
+        at, keep, start = self.progress, self.config.keep_checkpoints, time.perf_counter()
+        if at.step == self._saved or not keep:
+            return
+        state = {"progress": asdict(at), "standing": asdict(self.watch.standing)}
+        more = {"evaluations": len(self.watch.results), "tasks": fingerprint(self.sets)}
+        tensors = partial(save_state, self.trainer.optimizer)
+        with uninterrupted():
+            checkpoints.write(
+                self.run, at.step, state | more | {"summary": self.summary}, tensors, keep
+            )
+            self._saved = at.step
+        # With few tasks every step ends an epoch, and a large model would do little but save.
+        took = time.perf_counter() - start
+        self._epoch_save_due = at.seconds + 10 * took if took > 1 else 0.0
+
+    def _abandon(self, error: BaseException) -> None:
+        step, path = self.progress.step, self.run.path
+        if isinstance(error, InputError) and not step:
             self.run.discard()
             return
-        interrupted = isinstance(error, KeyboardInterrupt)
         with uninterrupted():
-            self.run.write_summary(
-                self.summary | {"ended": "interrupted" if interrupted else "error"}
+            if step and not (self._mid_step or isinstance(error, StorageError)):
+                try:
+                    self._checkpoint()
+                    if stamped_step(path / "model") != step:
+                        self.run.save("model", self._write_model)
+                except StorageError as fault:
+                    log.warning("%s", fault)
+            with suppress(StorageError):
+                ended = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+                self.run.write_summary(self.summary | {"ended": ended})
+        if self._saved:
+            self.display.say(
+                f"Stopped. To go on from step {self._saved}: ramet train {path} --resume"
             )
-            if steps := self.summary["steps"]:
-                if not (self.run.path / "model").exists():
-                    self.run.save("model", self._write_model)
-                self.display.say(
-                    f"Stopped. The model after step {steps} is in {self.run.path}/model"
-                )
-
-    def _evaluate(self, name: str, tasks: list[Task], label: str) -> _Result:
-        """Once for each set and step, however many callers want it."""
-        step = self.summary["steps"]
-        if (name, step) not in self._results:
-            file, first = f"{name}-{step:06}", step == 0
-            result = measure(
-                self.sampler, tasks, self.run, self.display, file, with_baselines=first
-            )
-            self._results = {k: v for k, v in self._results.items() if k[1] in (0, step)}
-            self._results[name, step] = result
-            self.run.add_rows("evaluations", {"step": step, "set": name, **result[1]})
-            self.display.evaluation(label, result[1])
-        return self._results[name, step]
 
     def _write_model(self, folder: Path) -> None:
-        renderer = self.sampler.renderer
-        self.sampler.model.module.save_pretrained(folder)
-        # The model was trained under this template, which may not be the one that it came with.
-        renderer.tokenizer.chat_template = renderer.template.source
-        renderer.tokenizer.save_pretrained(folder)
-        stamp = {"format": FORMAT, "step": self.summary["steps"]}
-        (folder / "ramet.json").write_text(json.dumps(stamp) + "\n", encoding="utf-8")
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back to the end of the block, so that the weights and the log stay in step."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    previous = {n: signal.signal(n, lambda number, frame: caught.append(number)) for n in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if caught:
-        signal.raise_signal(caught[0])
+        model, renderer = self.trainer.sampler.model, self.trainer.sampler.renderer
+        write_model(folder, model.module, model.adapter, renderer, self.progress.step)

@@ -14,7 +14,8 @@ from ramet.engines.local import LocalEngine
 from ramet.job import Job
 from ramet.model.hardware import make_repeatable
 from ramet.model.load import load_model
-from ramet.prompts import make_renderer, openings, prompt_length
+from ramet.model.lora import Lora
+from ramet.prompts import make_renderer, model_source, openings, prompt_length
 from ramet.rollout.episode import Rules, independent
 from ramet.rollout.policy import Policy
 
@@ -24,12 +25,12 @@ _EPISODES_AT_ONCE = 512
 class Sampler:
     """Every prompt of `tasks` is checked against the context before the weights are read."""
 
-    def __init__(self, job: Job, rules: Rules, tasks: list[Task]) -> None:
+    def __init__(self, job: Job, rules: Rules, tasks: list[Task], lora: Lora | None = None) -> None:
         self.config, self.rules = job.config, rules
         self.renderer, self.max_context = make_renderer(job.config)
         self._loop = Loop()
         try:
-            self._load(self._longest_prompt(tasks))
+            self._load(self._longest_prompt(tasks), lora)
         except BaseException:
             self._loop.close()
             raise
@@ -44,7 +45,7 @@ class Sampler:
     def __exit__(self, *error: object) -> None:
         self._loop.close()
 
-    def for_training(self, tasks: list[Task], step: int) -> list[Tree]:
+    def for_training(self, tasks: list[Task], step: int | str) -> list[Tree]:
         c = self.config
         sampling = Sampling(c.max_new_tokens, c.temperature, c.top_k, c.top_p)
         return self._loop.run(self._grow(tasks, sampling, c.group_size, step, lambda tree: None))
@@ -55,7 +56,17 @@ class Sampler:
         own = c.evaluation
         tokens, top_k = own.max_new_tokens or c.max_new_tokens, own.top_k or c.top_k
         sampling = Sampling(tokens, own.temperature, top_k, own.top_p or c.top_p)
-        return self._loop.run(self._grow(tasks, sampling, own.samples, "eval", each))
+        trees = self._loop.run(self._grow(tasks, sampling, own.samples, "eval", each))
+        # A resumed run starts with an empty cache, and what is cached decides a logit's last bits.
+        self.update(self.engine.version)
+        return trees
+
+    def next_prompt(self, tree: Tree, leaf: int) -> list[int] | None:
+        """What the model would have seen after an episode's last turn, if that fits."""
+        if not (closing := tree.turns[leaf].closing):
+            return None
+        ids = self._policy(Sampling()).prompt(tree, leaf, closing).ids
+        return ids if len(ids) <= self.max_context else None
 
     def seed_of(self, task: Task, step: int | str, repeat: int = 1) -> int:
         """The seed of a task's environment, from which its samples' seeds follow."""
@@ -74,9 +85,7 @@ class Sampler:
         step: int | str,
         each: Callable[[Tree], None],
     ) -> list[Tree]:
-        history = self.config.history
-        turns = history if isinstance(history, int) else {"all": None, "none": 0}[history]
-        policy = Policy(self.engine, self.renderer, sampling, self.max_context, turns)
+        policy = self._policy(sampling)
         room = asyncio.Semaphore(max(1, _EPISODES_AT_ONCE // samples))
         repeats: Counter[str] = Counter()
 
@@ -93,6 +102,11 @@ class Sampler:
             each(trees[-1])
         return trees
 
+    def _policy(self, sampling: Sampling) -> Policy:
+        history = self.config.history
+        turns = history if isinstance(history, int) else {"all": None, "none": 0}[history]
+        return Policy(self.engine, self.renderer, sampling, self.max_context, turns)
+
     def _longest_prompt(self, tasks: list[Task]) -> int:
         longest = 0
         for task, messages in openings(self.rules, tasks, self._loop):
@@ -102,12 +116,13 @@ class Sampler:
                 raise InputError(f"{task.origin}: {error}") from error
         return longest
 
-    def _load(self, longest_prompt: int) -> None:
+    def _load(self, longest_prompt: int, lora: Lora | None) -> None:
         config = self.config
-        assert config.model
         if config.deterministic:
             make_repeatable(config.device)
-        self.model = load_model(config.model, config.device, config.dtype, self.max_context)
+        self.model = load_model(
+            model_source(config), config.device, config.dtype, self.max_context, lora
+        )
         usual = 4096 if self.model.device.type == "cuda" else 768
         self.micro_batch_tokens = config.micro_batch_tokens or usual
         self.engine = LocalEngine(

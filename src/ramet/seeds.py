@@ -4,6 +4,7 @@ import gc
 import json
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ramet.core.store import FORMAT
@@ -19,7 +20,8 @@ def over_seeds(job: Job, run: Callable[[Job], dict[str, Any]], display: Display)
     """Each seed has a folder, `seed-N`. The summary has their means, and each one's own."""
     if not (seeds := list(dict.fromkeys(job.config.seeds))):
         return run(job)
-    folder, runs = new_folder(job.config.out, job.name), []
+    out = job.config.out
+    folder, runs = Path(out).expanduser() if job.resume and out else new_folder(out, job.name), []
     evaluation = job.config.evaluation.model_copy(update={"seed": None})
     for seed in seeds:
         display.say(f"\nSeed {seed}", "bold")

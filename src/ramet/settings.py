@@ -12,12 +12,13 @@ from ramet.config import Config
 from ramet.core.errors import InputError, suggest
 from ramet.core.store import FORMAT, check_format
 from ramet.data.text import open_text
+from ramet.presets import PRESETS, canonical
 
 RECIPES = Path(__file__).with_name("recipes")
 
-_PATHS = ("model", "data", "eval_data", "db", "db_root", "corpus", "chat_template")
+_PATHS = ("model", "adapter", "data", "eval_data", "db", "db_root", "corpus", "chat_template")
 _GENERATED = ("shop", "word-problems")
-_CODE = ("env", "reward")
+_CODE = ("env", "reward", "credit", "loss")
 
 
 def recipes() -> dict[str, str]:
@@ -28,9 +29,22 @@ def recipes() -> dict[str, str]:
 
 def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] = {}) -> Config:
     """A run's folder gives that run's settings, with its trained model."""
-    values = _read(str(source), Path(), ()) if source else {}
-    plain = {k: str(v) if isinstance(v, Path) else v for k, v in overrides.items()}
-    return _validated(_merged(values, plain), "")
+    return layered(read_options(source) if source else {}, overrides)
+
+
+def read_options(source: str | Path) -> dict[str, Any]:
+    """Only those that the source sets."""
+    return _read(str(source), Path(), ())
+
+
+def layered(*layers: Mapping[str, Any]) -> Config:
+    """Each layer of options overrides those before it."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = _merged(
+            values, {k: str(v) if isinstance(v, Path) else v for k, v in layer.items()}
+        )
+    return _validated(values, "")
 
 
 def dump_config(config: Config) -> str:
@@ -42,9 +56,13 @@ def dump_config(config: Config) -> str:
 def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     path = RECIPES / f"{source}.toml" if source in recipes() else base / Path(source).expanduser()
     if (path / "config.toml").is_file():
-        trained = {"model": str(path / "model")} if (path / "model").is_dir() else {}
+        model = path / "model"
+        trained = {"model": str(model), "adapter": None} if model.is_dir() else {}
         if not trained and (path / "metrics.jsonl").exists():
-            raise InputError(f"{path} has no model/ yet; {path / 'config.toml'} has its settings")
+            raise InputError(
+                f"{path} has no model/ yet: go on with `ramet train {path} --resume`, or take its "
+                f"newest checkpoint with `ramet export {path}`"
+            )
         return _read("config.toml", path, chain) | trained
     if not path.is_file():
         raise InputError(
@@ -81,9 +99,19 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     # Steps and epochs both say how long to train, so the nearer setting replaces the other.
     if {"steps", "epochs"} & top.keys():
         merged["steps"] = merged["epochs"] = None
+    # Another algorithm brings its own preset, in place of the last one's.
+    old = canonical(base.get("algorithm", "grpo"))
+    if (new := canonical(top.get("algorithm", old))) != old:
+        merged = {key: value for key, value in merged.items() if key not in PRESETS.get(old, {})}
+        merged |= PRESETS.get(str(new), {})
+    return _overlaid(merged, top)
+
+
+def _overlaid(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
     for key, value in top.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merged(merged[key], value) if both else value
+        merged[key] = _overlaid(merged[key], value) if both else value
     return merged
 
 
@@ -120,8 +148,8 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         anchored["tools"] = [
             absolute(t, True) for t in ([tools] if isinstance(tools, str) else tools)
         ]
-    if "evaluation" in values:
-        anchored["evaluation"] = _anchored(values["evaluation"], folder)
+    for key in values.keys() & {"evaluation", "critic"}:
+        anchored[key] = _anchored(values[key], folder)
     if "envs" in values:
         anchored["envs"] = {name: _anchored(own, folder) for name, own in values["envs"].items()}
     return anchored

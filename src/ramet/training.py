@@ -1,89 +1,81 @@
-"""The training loop: sample trees, give credit, take one step on the trie, and record it."""
+"""The training loop: sample trees, give credit, update the weights on the trie, and record it."""
 
 import math
 import time
-from functools import partial
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
-from ramet.config import Config
-from ramet.data.split import batches
+from ramet.algorithm import Algorithm, make_schedule
+from ramet.core.signals import sigterm_as_interrupt
+from ramet.core.task import Task
+from ramet.core.tree import Tree
+from ramet.data.split import order
 from ramet.job import Job
-from ramet.learn.batch import make_batch
-from ramet.learn.credit import by_turn, grpo
-from ramet.learn.learner import Learner
-from ramet.learn.optimizer import Optimizer
-from ramet.learn.schedule import Schedule
-from ramet.record import Record, uninterrupted
+from ramet.learn.filters import spread
+from ramet.learn.reference import adapted
+from ramet.record import Record
+from ramet.resuming import claimed
 from ramet.rollout.episode import Rules
 from ramet.runs.display import Display
 from ramet.sampler import Sampler
 from ramet.sets import Sets
+from ramet.trainer import Trainer
+from ramet.weights import critic_source, lora_of
 
 
 def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any]:
-    with Sampler(job, rules, sets.training + sets.validation + sets.held_out) as sampler:
-        record = Record(job, sets, sampler, display)
-        try:
-            record.begin()
-            reason = _loop(job.config, sets, sampler, record)
-            return record.finish(reason)
-        except BaseException as error:
-            record.abandon(error)
-            raise
+    with sigterm_as_interrupt(), claimed(job, sets) as (job, run, checkpoint):
+        algorithm, lora, critic = Algorithm(job), lora_of(job.config), critic_source(job.config)
+        with Sampler(job, rules, sets.training + sets.validation + sets.held_out, lora) as sampler:
+            trainer = Trainer(algorithm, sampler, lora, critic)
+            with Record(job, sets, trainer, display, run, checkpoint) as record:
+                record.begin()
+                return record.finish(_loop(sets, sampler, trainer, record))
 
 
-def _loop(config: Config, sets: Sets, sampler: Sampler, record: Record) -> str:
+def _loop(sets: Sets, sampler: Sampler, trainer: Trainer, record: Record) -> str:
     """Returns why training ended."""
-    learner = _learner(config, sampler)
-    method = partial(by_turn, discount=config.discount) if config.rewards_at == "turn" else grpo
-    credit = partial(method, kind=config.advantage, mask_truncated=config.mask_truncated)
-    schedule = _schedule(config, len(sets.training))
-    order = batches(sets.training, config.tasks_per_step, config.seed, config.epochs, config.mix)
+    config, at = trainer.config, record.progress
+    schedule = make_schedule(config, len(sets.training))
+    last = config.epochs and config.epochs * len(sets.training)
+    tasks = islice(order(sets.training, config.seed, config.mix), at.tasks, last)
 
-    with record.display.bar("training") as progress:
-        for tasks in order:
-            start, step = time.perf_counter(), schedule.step + 1
-            trees = sampler.for_training(tasks, step)
-            record.check(trees)
+    with record.display.bar("training") as show:
+        while not (ending := record.between_steps() or schedule.ending(at)):
+            start, step = time.perf_counter(), at.step + 1
+            trees = _sample(sampler, tasks, step, record)
             sampled = time.perf_counter()
 
-            batch = make_batch(trees, credit, run_all=config.entropy_bonus > 0)
-            metrics = learner.backward(batch)
-            lr = schedule.learning_rate(config.lr, config.lr_decay)
-            with uninterrupted():
-                metrics |= {"grad_norm": learner.step(lr), "lr": lr}
+            with record.whole_step() as changing:
+                metrics = trainer.learn(trees, step, schedule.rate(at), at.kl, changing)
+                changing()
                 sampler.update(step)
-                schedule.advance(seconds := time.perf_counter() - start)
-                metrics |= {"seconds": seconds, "sample_seconds": sampled - start}
-                note = record.step(trees, batch, metrics, schedule)
-            progress(schedule.done, note)
-
-            if config.evaluation.every and step % config.evaluation.every == 0:
-                record.validate()
-                if record.stale_evaluations == config.evaluation.patience:
-                    return "no improvement"
-            if schedule.over:
-                break
-    return "finished" if schedule.step >= schedule.steps else "time limit"
-
-
-def _learner(config: Config, sampler: Sampler) -> Learner:
-    optimizer = Optimizer(
-        sampler.model.module,
-        betas=config.betas,
-        weight_decay=config.weight_decay,
-        max_grad_norm=config.max_grad_norm,
-    )
-    return Learner(
-        sampler.model,
-        optimizer,
-        micro_batch_tokens=sampler.micro_batch_tokens,
-        clip=config.clip,
-        entropy_bonus=config.entropy_bonus,
-    )
+                if config.kl_target and metrics["kl"] is not None:
+                    count = len(trees) * config.group_size
+                    at.kl = adapted(
+                        at.kl, metrics["kl"], config.kl_target, count, config.kl_horizon
+                    )
+                metrics |= {
+                    "seconds": time.perf_counter() - start,
+                    "sample_seconds": sampled - start,
+                }
+                note = record.step(trees, metrics, schedule)
+            show(schedule.done(at), note)
+    return ending
 
 
-def _schedule(config: Config, tasks: int) -> Schedule:
-    by_epochs = config.epochs and math.ceil(config.epochs * tasks / config.tasks_per_step)
-    steps = min(filter(None, (config.steps, by_epochs)), default=None)
-    return Schedule(steps, config.minutes and config.minutes * 60)
+def _sample(sampler: Sampler, tasks: Iterator[Task], step: int, record: Record) -> list[Tree]:
+    """A step's groups, and under dynamic sampling more, until enough of them have some spread."""
+    wanted = count = sampler.config.tasks_per_step
+    trees: list[Tree] = []
+    for again in range(sampler.config.dynamic_sampling + 1):
+        grown = sampler.for_training(
+            list(islice(tasks, count)), f"{step}+{again}" if again else step
+        )
+        record.check(grown)
+        trees += grown
+        if (useful := sum(spread(tree) > 0 for tree in trees)) >= wanted or not grown:
+            break
+        count = min(wanted, math.ceil((wanted - useful) * len(trees) / max(useful, 1)))
+    return trees

@@ -1,8 +1,10 @@
+from itertools import islice
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ramet import Task
-from ramet.data.split import batches, hold_out
+from ramet.data.split import hold_out, order
 from ramet.job import Job
 from ramet.sets import evaluation_set, training_sets
 
@@ -23,9 +25,9 @@ def test_a_split_loses_nothing_and_keeps_groups_and_equal_prompts_together(group
 
 def test_each_epoch_has_every_task_once_in_a_new_order():
     tasks = [Task(str(i)) for i in range(10)]
-    order = [task for batch in batches(tasks, 4, seed=0, epochs=2) for task in batch]
-    assert ids(order[:10]) == ids(order[10:]) == list(range(10))
-    assert order[:10] != order[10:]
+    drawn = list(islice(order(tasks, seed=0), 20))
+    assert ids(drawn[:10]) == ids(drawn[10:]) == list(range(10))
+    assert drawn[:10] != drawn[10:]
 
 
 def sets_of(source, **options):

@@ -14,7 +14,6 @@ from ramet.engines.draw import draw
 from ramet.engines.local import LocalEngine
 from ramet.learn.batch import Sample
 from ramet.learn.learner import Learner
-from ramet.learn.optimizer import Optimizer
 from ramet.model.model import Model
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 9], [8], [1, 2, 3, 4, 5, 6, 7]]
@@ -66,7 +65,7 @@ def test_under_top_k_or_top_p_the_learner_sees_an_importance_ratio_of_one(option
         t in ids and len(ids) < tiny.VOCAB for t, ids in zip(out.ids, out.candidates, strict=True)
     )
     sample = Sample(np.array(PROMPTS[0] + out.ids), out.logprobs, 1.0, 0.8, out.candidates)
-    (logprobs,) = Learner(model, Optimizer(model.module)).logprobs([sample])
+    logprobs = Learner(model).logprobs([sample])
     assert logprobs.tolist() == pytest.approx(out.logprobs, abs=1e-4)
 
 

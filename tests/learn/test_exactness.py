@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ import torch
 
 from ramet.learn.batch import Batch, Sample
 from ramet.learn.learner import Learner
+from ramet.learn.objective import Objective
 from ramet.learn.optimizer import Optimizer
 from ramet.model.attention import TreePlan
+from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
+from ramet.model.value import Critic
 
 TOLERANCE = 1e-4
 
@@ -50,19 +54,24 @@ def naive(module, samples, clip):
             ratio, advantage = (logprobs[-1] - old).exp(), sample.advantage
             losses.append(-min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage))
     torch.stack(losses).mean().backward()
-    gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in module.parameters()]
-    return torch.stack(logprobs).detach(), gradients
+    return torch.stack(logprobs).detach(), gradients_of(module)
 
 
-def errors(model, reference, samples, budget):
+def gradients_of(*modules):
+    trained = [w for module in modules for w in module.parameters() if w.requires_grad]
+    return [torch.zeros_like(w) if w.grad is None else w.grad for w in trained]
+
+
+def errors(model, reference, samples, budget, checkpointing=False):
     """The worst relative error of a log-probability, and of a weight's gradient."""
-    learner = Learner(model, Optimizer(model.module), micro_batch_tokens=budget, clip=0.8)
-    logprobs = torch.cat(learner.logprobs(samples))
-    learner.backward(Batch(samples, len(logprobs)))
-    expected, gradients = naive(reference, samples, learner.clip)
+    learner = Learner(model, micro_batch_tokens=budget, checkpointing=checkpointing)
+    optimizer = Optimizer({"policy": (model.module, 0.0)})
+    logprobs = learner.logprobs(samples)
+    learner.backward(Batch(samples, len(logprobs)), Objective(clip=0.8))
+    expected, gradients = naive(reference, samples, 0.8)
     # Some gradients, such as a key bias's, are zero but for rounding.
     floor = 1e-2 * max(gradient.norm() for gradient in gradients)
-    pairs = zip(learner.optimizer.gradients(), gradients, strict=True)
+    pairs = zip(optimizer.gradients(), gradients, strict=True)
     return (
         float(((logprobs - expected).abs() / expected.abs().clamp(min=0.1)).max()),
         max(float((ours - theirs).norm() / max(theirs.norm(), floor)) for ours, theirs in pairs),
@@ -112,3 +121,68 @@ def test_the_check_at_load_catches_a_wrong_tree_pass(monkeypatch):
     model = Model(tiny.module())
     assert not model.shares
     assert max(errors(model, tiny.module(), random_tree(4), 40)) < TOLERANCE
+
+
+@pytest.mark.parametrize("budget", [13, 10_000])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_activation_checkpointing_saves_less_and_changes_nothing(family, budget):
+    def saved_and_errors(checkpointing):
+        model, sizes = Model(tiny.module(family)), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: sizes.append(tensor.numel()) or tensor, lambda tensor: tensor
+        ):
+            Learner(model, micro_batch_tokens=budget, checkpointing=checkpointing).backward(
+                Batch(random_tree(5), 1), Objective()
+            )
+        return sum(sizes), errors(model, tiny.module(family), random_tree(5), budget, checkpointing)
+
+    (usual, _), (fewer, worst) = saved_and_errors(False), saved_and_errors(True)
+    assert max(worst) < TOLERANCE and fewer < usual / 2
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "granite"])
+def test_an_adapter_on_every_linear_layer_has_the_exact_gradient(family, checkpointing):
+    def make():
+        adapter = add_adapter(module := tiny.module(family), Lora(rank=2, alpha=4))
+        for weight in (w for name, w in module.named_parameters() if "lora_B" in name):
+            torch.nn.init.normal_(weight, std=0.1)
+        return module.eval(), None, adapter
+
+    model = Model(*make())
+    trained = [name for name, w in model.module.named_parameters() if w.requires_grad]
+    assert len(trained) == 2 * 2 * (4 if family == "gpt2" else 7) and model.shares
+    assert max(errors(model, make()[0], random_tree(6), 13, checkpointing)) < TOLERANCE
+
+
+@pytest.mark.parametrize("budget", [13, 10_000])
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("make", [tiny.module, lambda: tiny.module("gpt2"), tiny.recurrent])
+def test_values_and_their_gradient_on_the_tree_equal_those_of_flat_sequences(
+    make, separate, budget
+):
+    model, flat, head = Model(make()), make(), torch.nn.Linear(32, 1)
+    critic = Critic(Model(make()) if separate else model)
+    critic.head.load_state_dict(head.state_dict())
+    rng, samples, expected, losses = np.random.default_rng(0), [], [], []
+    for sample in random_tree(7):
+        old, returns = rng.normal(size=(2, count := len(sample.logprobs)))
+        samples.append(replace(sample, advantage=0.0, values=old, returns=returns))
+        states = flat.base_model(torch.tensor(sample.ids)[None])[0][0, -count - 1 : -1]
+        expected.append(head(torch.nn.functional.layer_norm(states, [32]))[:, 0])
+        for value, was, target in zip(expected[-1], old, returns, strict=True):
+            held = value.clamp(was - 0.5, was + 0.5)
+            losses.append(max((value - target) ** 2, (held - target) ** 2) / 2)
+    (loss := torch.stack(losses).mean()).backward()
+
+    learner = Learner(model, critic, micro_batch_tokens=budget)
+    torch.testing.assert_close(learner.values(samples), torch.cat(expected), rtol=1e-4, atol=1e-5)
+    metrics = learner.backward(
+        Batch(samples, len(losses)), Objective(value_weight=1.0, value_clip=0.5)
+    )
+    assert metrics["value_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    pairs = zip(
+        gradients_of(critic.model.module, critic.head), gradients_of(flat, head), strict=True
+    )
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)

@@ -7,22 +7,26 @@ import torch
 
 from ramet.learn.batch import Batch, Sample
 from ramet.learn.learner import Learner
-from ramet.learn.loss import clipped_surrogate
+from ramet.learn.objective import Objective
 from ramet.learn.optimizer import Optimizer
-from ramet.learn.schedule import Schedule
+from ramet.learn.reference import Reference, adapted
+from ramet.learn.schedule import Progress, Schedule
 from ramet.learn.targets import Sampled
+from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
 from ramet.model.trie import TokenTrie
+
+PLAIN = Objective()
 
 
 def make_learner(module=None, **options):
     model = Model(module or tiny.module())
-    return Learner(model, Optimizer(model.module), **options)
+    return Learner(model, **options), Optimizer({"policy": (model.module, 1e-3)})
 
 
 def on_policy(learner, ids, count, advantage):
-    blank = Sample(np.array(ids), [0.0] * count, advantage)
-    return Sample(blank.ids, learner.logprobs([blank])[0].tolist(), advantage)
+    blank = Sample(np.array(ids), [0.0] * count)
+    return Sample(blank.ids, learner.logprobs([blank]).tolist(), advantage)
 
 
 def test_temperature_enters_the_log_probability():
@@ -35,82 +39,113 @@ def test_temperature_enters_the_log_probability():
 
 @pytest.mark.parametrize("candidates", [None, [3, 7, 9]])
 def test_the_entropy_bonus_and_its_gradient_equal_a_plain_pass(candidates):
-    learner, plain = make_learner(entropy_bonus=0.5), tiny.module()
+    (learner, optimizer), plain = make_learner(), tiny.module()
     sample = Sample(np.array([1, 2, 3]), [0.0], 0.0, 2.0, candidates and [candidates])
-    loss = learner.backward(Batch([sample, sample], 2))["loss"]
+    loss = learner.backward(Batch([sample, sample], 2), Objective(entropy_bonus=0.5))["loss"]
     logits = plain(torch.tensor([[1, 2]])).logits[0, -1][candidates or slice(None)]
     expected = -0.5 * torch.distributions.Categorical(logits=logits / 2).entropy()
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-4)
-    for ours, theirs in zip(learner.optimizer.gradients(), plain.parameters(), strict=True):
+    for ours, theirs in zip(optimizer.gradients(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours, theirs.grad, rtol=1e-3, atol=1e-6)
 
 
-def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches():
-    learner = make_learner(micro_batch_tokens=1)
+@pytest.mark.parametrize(("average", "loss"), [("token", 1), ("sequence", 2), ("constant", 0.4)])
+def test_the_loss_is_averaged_over_the_batch_not_over_micro_batches(average, loss):
+    learner, _ = make_learner(micro_batch_tokens=1)
     samples = [on_policy(learner, [1, 2], 1, -4.0), on_policy(learner, [3, 4, 5, 6], 3, 0.0)]
-    assert learner.backward(Batch(samples, 4))["loss"] == pytest.approx(1.0, abs=1e-5)
+    metrics = learner.backward(Batch(samples, 4), Objective(average=average, constant=5))
+    assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_sampler_that_differs_is_corrected_by_a_capped_weight():
+    learner, _ = make_learner()
+    ids = np.array([1, 2, 3])
+    own = learner.logprobs([Sample(ids, [0.0] * 2)]).numpy()
+    sample = Sample(ids, list(own - np.log([0.5, 10])), 1.0)
+    metrics = learner.backward(Batch([sample], 2), Objective(importance_cap=2.0))
+    assert (metrics["loss"], metrics["clip_share"]) == pytest.approx((-(0.5 + 2) / 2, 0), abs=1e-5)
+    metrics = learner.backward(Batch([sample], 2), PLAIN)
+    assert (metrics["loss"], metrics["clip_share"]) == pytest.approx((-0.85, 0.5), abs=1e-5)
 
 
 def test_two_samples_that_are_alike_are_computed_once_and_counted_twice():
-    once, twice = make_learner(), make_learner()
-    sample = on_policy(once, [1, 2, 3, 4], 2, 1.0)
-    assert once.backward(Batch([sample], 4))["tokens_computed"] == 3
-    assert twice.backward(Batch([sample, sample], 4))["tokens_computed"] == 3
-    for a, b in zip(once.optimizer.gradients(), twice.optimizer.gradients(), strict=True):
+    (once, first), (twice, second) = make_learner(), make_learner()
+    sample = on_policy(make_learner()[0], [1, 2, 3, 4], 2, 1.0)
+    once.backward(Batch([sample], 4), PLAIN)
+    twice.backward(Batch([sample, sample], 4), PLAIN)
+    assert once.tokens_computed == twice.tokens_computed == 3
+    for a, b in zip(first.gradients(), second.gradients(), strict=True):
         torch.testing.assert_close(2 * a, b)
 
 
-def test_a_shared_prompt_costs_one_more_forward_pass_however_many_micro_batches_read_it():
+@pytest.mark.parametrize(("budget", "computed"), [(100, 16), (4, 20)])
+def test_a_shared_prompt_costs_one_more_pass_however_many_micro_batches_read_it(budget, computed):
     samples = [Sample(np.array([1, 2, 3, 4, n, n, n]), [0.0] * 3, 1.0) for n in range(5, 11)]
-    assert make_learner().backward(Batch(samples, 18))["tokens_computed"] == 16
-    assert make_learner(micro_batch_tokens=4).backward(Batch(samples, 18))["tokens_computed"] == 20
+    learner, _ = make_learner(micro_batch_tokens=budget)
+    learner.backward(Batch(samples, 18), PLAIN)
+    assert learner.tokens_computed == computed
 
 
-def test_a_step_moves_probability_toward_the_better_sample():
-    learner = make_learner()
+def test_a_step_moves_probability_toward_the_better_sample_and_the_reference_stays():
+    learner, optimizer = make_learner()
+    reference = Reference(learner.model.module)
     samples = [on_policy(learner, [1, 2, 3], 1, 1.0), on_policy(learner, [1, 2, 4], 1, -1.0)]
-    learner.backward(Batch(samples, 2))
-    assert learner.step(1e-3) > 0
-    better, worse = (value.item() for value in learner.logprobs(samples))
-    assert better > samples[0].logprobs[0]
-    assert worse < samples[1].logprobs[0]
+    before = learner.logprobs(samples)
+    learner.backward(Batch(samples, 2), PLAIN)
+    assert optimizer.step()["policy"] > 0
+    with reference.in_place():
+        assert torch.equal(learner.logprobs(samples), before)
+    better, worse = learner.logprobs(samples) - before
+    assert better > 0 > worse
+
+
+def test_an_adapters_dropout_is_on_in_the_gradients_pass_alone():
+    adapter = add_adapter(module := tiny.module(), Lora(rank=2, alpha=4, dropout=0.5))
+    for weight in (w for w in module.parameters() if w.requires_grad):
+        torch.nn.init.normal_(weight, std=0.3)
+    learner = Learner(Model(module, adapter=adapter))
+    sample = on_policy(learner, [1, 2, 3], 2, 1.0)
+    assert learner.backward(Batch([sample], 2), PLAIN)["logprob_gap"] > 0.01
+    assert learner.logprobs([sample]).tolist() == sample.logprobs
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
-    learner = make_learner()
-    learner.backward(Batch([on_policy(learner, [1, 2, 3], 1, math.inf)], 1))
-    assert learner.step(1e-3) is None
-    for ours, fresh in zip(learner.optimizer.masters, tiny.module().parameters(), strict=True):
-        assert torch.equal(ours, fresh)
+    learner, optimizer = make_learner()
+    learner.backward(Batch([on_policy(learner, [1, 2, 3], 1, math.inf)], 1), PLAIN)
+    assert optimizer.step() is None
+    pairs = zip(learner.model.module.parameters(), tiny.module().parameters(), strict=True)
+    assert all(torch.equal(ours, fresh) for ours, fresh in pairs)
+    assert not any(gradient.any() for gradient in optimizer.gradients())
 
 
 def test_updates_too_small_for_bfloat16_add_up():
     layer = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     torch.nn.init.ones_(layer.weight)
-    optimizer = Optimizer(layer)
+    optimizer = Optimizer({"layer": (layer, 1e-3)})
     for _ in range(100):
         layer.weight.sum().backward()
-        optimizer.step(1e-3)
+        optimizer.step()
     assert layer.weight.item() == pytest.approx(0.9, abs=4e-3)
 
 
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "loss"), [(1.5, 2, -2.4), (1.5, -2, 3), (0.5, 2, -1), (0.5, -2, 1.6)]
-)
-def test_the_clipped_surrogate_follows_its_formula(ratio, advantage, loss):
-    value = clipped_surrogate(torch.tensor(ratio).log(), torch.tensor(0.0), advantage, 0.2)
-    assert value.item() == pytest.approx(loss)
+@pytest.mark.parametrize(("kl", "weight"), [(9, 1.02), (0.11, 1.01), (0, 0.98), (math.nan, 1)])
+def test_the_kl_controller_follows_its_formula(kl, weight):
+    assert adapted(1.0, kl, target=0.1, episodes=10, horizon=100) == pytest.approx(weight)
 
 
-def test_the_schedule_decays_over_its_last_part_and_stops_inside_its_time():
-    schedule, rates = Schedule(4, None), []
-    while not schedule.over:
-        rates.append(schedule.learning_rate(1.0, 0.5))
-        schedule.advance(1.0)
-    assert rates == [1.0, 1.0, 1.0, 0.5]
+def rates(schedule):
+    at, shares = Progress(), []
+    while not schedule.ending(at):
+        shares.append(schedule.rate(at))
+        at.advance(seconds=3.0, tokens=10, tasks=2)
+    return shares
 
-    timed = Schedule(None, 10.0)
-    while not timed.over:
-        timed.advance(3.0)
-    assert timed.seconds == 9.0
+
+def test_the_schedule_warms_up_decays_and_ends_at_its_first_limit():
+    assert rates(Schedule(steps=4, decay=0.5)) == [1, 1, 1, 0.5]
+    assert rates(Schedule(steps=4, warmup=3)) == pytest.approx([1 / 3, 2 / 3, 1, 1])
+    assert rates(Schedule(steps=3, decay=1, shape="cosine")) == pytest.approx([1, 0.75, 0.25])
+    assert len(rates(Schedule(seconds=10))) == 3
+    assert len(rates(Schedule(steps=9, tokens=41))) == 5
+    assert len(rates(Schedule(steps=9, tasks=4))) == 2

@@ -8,7 +8,7 @@ from scripted import Scripted, played
 
 from ramet import Env, Score, Step, Task
 from ramet.core.sampling import Sampling
-from ramet.learn.batch import make_batch
+from ramet.learn.batch import make_batch, samples_of
 from ramet.rollout.episode import Rules, independent
 from ramet.rollout.policy import Policy
 from ramet.rollout.renderer import Renderer
@@ -32,7 +32,7 @@ def run(replies, rules=None, renderer=None, **options):
 
 
 def trained(tree):
-    batch = make_batch([tree], lambda tree: dict.fromkeys(range(len(tree.turns)), 1.0))
+    batch = make_batch(samples_of([tree]).values(), run_all=True)
     return [sample.ids[-len(sample.logprobs) :].tolist() for sample in batch.samples]
 
 

@@ -14,9 +14,8 @@ import ramet
 from ramet import BrokenTask, Env, Step, Task
 from ramet.core.sampling import Sampling
 from ramet.engines.local import LocalEngine
-from ramet.learn.batch import make_batch
+from ramet.learn.batch import samples_of
 from ramet.learn.learner import Learner
-from ramet.learn.optimizer import Optimizer
 from ramet.model.model import Model
 from ramet.rollout.episode import Rules, independent, play
 from ramet.rollout.policy import Policy
@@ -110,10 +109,9 @@ def test_only_legal_replies_are_drawn_and_the_learner_sees_a_ratio_of_one(top_k)
     chances = {turn.message["content"]: math.exp(sum(turn.logprobs)) for turn in tree.turns}
     assert chances.keys() == {f"So: {reply}" for reply in Counting().choices()}
     assert sum(chances.values()) == pytest.approx(1)
-    batch = make_batch([tree], lambda tree: dict.fromkeys(range(100), 1.0))
-    learnt = Learner(model, Optimizer(model.module)).logprobs(batch.samples)
-    for sample, logprobs in zip(batch.samples, learnt, strict=True):
-        np.testing.assert_allclose(logprobs, sample.logprobs, atol=1e-5)
+    samples = list(samples_of([tree]).values())
+    drawn = np.concatenate([sample.logprobs for sample in samples])
+    np.testing.assert_allclose(Learner(model).logprobs(samples), drawn, atol=1e-5)
 
 
 def test_twenty_turns_compute_each_token_about_once():

@@ -19,6 +19,10 @@ class InputError(Exception):
     """Something the user gave cannot be used. The message names it; the command exits with 2."""
 
 
+class StorageError(OSError):
+    """A run could not be written, as on a full disk. The command says so, and exits with 1."""
+
+
 class BrokenTask(Exception):
     """Raised by a reward when the task, not the reply, is at fault, as when its gold is wrong."""
 

@@ -52,6 +52,8 @@ class Turn:
     status: Status = "open"
     ending: str = ""
     """How the episode ended, on its last turn: the environment's word, or the limit it met."""
+    cut_off: bool = False
+    """Whether a limit stopped the episode here, and nothing scored that ending."""
     score: Score | None = None
     """The whole episode's score, on its last turn. A failed episode has none."""
     error: str = ""

@@ -60,20 +60,15 @@ def hold_out(
     return [task for task in tasks if id(task) not in chosen], held
 
 
-def batches(
-    tasks: list[Task], size: int, seed: int, epochs: int | None, weights: Mapping[str, float] = {}
-) -> Iterator[list[Task]]:
-    """Every task once an epoch, in a new order each time. Only the very last batch may be short.
+def order(tasks: list[Task], seed: int, weights: Mapping[str, float] = {}) -> Iterator[Task]:
+    """Every task once an epoch, in a new order each time, without end.
 
     With `weights`, each environment comes up in proportion, and goes through its tasks at its own
     pace. An epoch is then as many tasks as there are in all.
     """
     sets = {name: [task for task in tasks if task.data[ENV] == name] for name in weights}
     streams = {name: _shuffled(own, derive_seed(seed, name)) for name, own in sets.items() if own}
-    stream = interleaved(streams, weights) if weights else _shuffled(tasks, seed)
-    stream = itertools.islice(stream, epochs and epochs * len(tasks))
-    while batch := list(itertools.islice(stream, size)):
-        yield batch
+    return interleaved(streams, weights) if weights else _shuffled(tasks, seed)
 
 
 def interleaved(sets: Mapping[str, Iterable[Task]], weights: Mapping[str, float]) -> Iterator[Task]:

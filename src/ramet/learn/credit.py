@@ -1,80 +1,104 @@
-"""Credit: from a tree's rewards to an advantage for each turn."""
+"""Credit without a critic: each episode, or each turn, against those that it is compared with."""
 
 import statistics
-from typing import Literal, TypeAlias
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias, TypeVar
 
-from ramet.core.tree import Tree
+import numpy as np
 
-Advantage: TypeAlias = Literal["standardized", "centered", "leave-one-out"]
+from ramet.core.task import ENV
+from ramet.learn.paths import Floats, Key, Path
+
+Advantage: TypeAlias = Literal[
+    "standardized", "centered", "leave-one-out", "asymmetric-clip", "none"
+]
+Scope: TypeAlias = Literal["group", "environment", "batch"]
+T = TypeVar("T")
 
 
-def group_advantages(rewards: list[float], kind: Advantage = "standardized") -> list[float]:
-    """Each reward against its group. A group whose rewards differ only by rounding gets zeros."""
+def normalized(rewards: Sequence[float], kind: Advantage = "standardized") -> list[float]:
+    """Each reward against the rest. Rewards that differ only by rounding give zeros."""
+    if kind == "none":
+        return list(rewards)
     if len(rewards) < 2 or max(rewards) - min(rewards) <= 1e-9 * max(map(abs, rewards)):
         return [0.0] * len(rewards)
-    mean = statistics.fmean(rewards)
-    if kind == "standardized":
-        scale = 1 / (statistics.stdev(rewards) + 1e-4)
-    else:
-        scale = len(rewards) / (len(rewards) - 1) if kind == "leave-one-out" else 1.0
-    return [(reward - mean) * scale for reward in rewards]
+    centered = np.array(rewards) - statistics.fmean(rewards)
+    if kind == "centered":
+        return centered.tolist()
+    if kind == "leave-one-out":
+        return (centered * len(rewards) / (len(rewards) - 1)).tolist()
+    standard = centered / (centered.std(ddof=1) + 1e-4)
+    # RAGEN's bounds: a rare success may stand out further than a rare failure.
+    return (standard.clip(-1, 3) if kind == "asymmetric-clip" else standard).tolist()
 
 
-def grpo(
-    tree: Tree, kind: Advantage = "standardized", *, mask_truncated: bool = False
-) -> dict[int, float]:
-    """The advantage of each turn that gets loss: the mean over the episodes that run through it.
+def normalized_totals(paths: Sequence[Path], kind: Advantage, scope: Scope) -> list[float]:
+    totals: dict[int, float] = {}
+    for pool in _pools((_pool(path, scope), n) for n, path in enumerate(paths)):
+        totals |= zip(pool, normalized([paths[n].total for n in pool], kind), strict=True)
+    return [totals[n] for n in range(len(paths))]
 
-    A failed episode has no score, so it is neither in the baseline nor trained on. A masked
-    truncated episode stays in the baseline.
-    """
-    scored = {leaf: score for leaf in tree.leaves() if (score := tree.turns[leaf].score)}
-    advantages = group_advantages([score.value for score in scored.values()], kind)
-    below: dict[int, list[float]] = {}
-    for leaf, advantage in zip(scored, advantages, strict=True):
-        if not (mask_truncated and tree.turns[leaf].status == "truncated"):
-            for index in tree.path(leaf):
-                below.setdefault(index, []).append(advantage)
-    return {index: statistics.fmean(values) for index, values in sorted(below.items())}
+
+def by_episode(
+    paths: Sequence[Path], kind: Advantage = "standardized", scope: Scope = "group"
+) -> dict[Key, float]:
+    """Every turn gets its episode's advantage, or the mean of those that run through it."""
+    below: dict[Key, list[float]] = {}
+    for path, advantage in zip(paths, normalized_totals(paths, kind, scope), strict=True):
+        for key in path.keys if path.trained else ():
+            below.setdefault(key, []).append(advantage)
+    return {key: statistics.fmean(values) for key, values in sorted(below.items())}
 
 
 def by_turn(
-    tree: Tree,
+    paths: Sequence[Path],
     kind: Advantage = "standardized",
-    *,
+    scope: Scope = "group",
     discount: float = 1.0,
-    mask_truncated: bool = False,
-) -> dict[int, float]:
+) -> dict[Key, float]:
     """Each turn's discounted return, against those of the turns that saw the same observation.
 
     A turn whose observation came up only once is compared with the turns at its depth instead.
     """
-    below: dict[int, list[float]] = {}
-    depth: dict[int, int] = {}
-    trained: set[int] = set()
-    for leaf in tree.leaves():
-        if score := tree.turns[leaf].score:
-            path = tree.path(leaf)
-            # What a reward function added belongs to the last turn.
-            later = score.value - sum(tree.turns[index].reward for index in path)
-            for index in reversed(path):
-                later += tree.turns[index].reward
-                below.setdefault(index, []).append(later)
-                later *= discount
-            depth |= {index: number for number, index in enumerate(path)}
-            if not (mask_truncated and tree.turns[leaf].status == "truncated"):
-                trained.update(path)
+    returns: dict[Key, list[float]] = {}
+    depths: dict[Key, Hashable] = {}
+    views: dict[Key, Hashable] = {}
+    for path in paths:
+        later, pool = 0.0, _pool(path, scope)
+        for depth, turn in reversed(list(enumerate(path.turns))):
+            key, later = path.keys[depth], float(path.rewards[depth].sum()) + discount * later
+            returns.setdefault(key, []).append(later)
+            # The marked state of an opening is what later observations repeat.
+            seen = [message for message in turn.inputs if message.get("state")] or turn.inputs
+            depths[key], views[key] = (pool, depth), (pool, *(m["content"] for m in seen))
 
-    at_depth: dict[int, list[int]] = {}
-    alike: dict[tuple[str, ...], list[int]] = {}
-    for index in sorted(below):
-        # The marked state of an opening is what later observations repeat.
-        inputs = tree.turns[index].inputs
-        seen = [message for message in inputs if message.get("state")] or inputs
-        at_depth.setdefault(depth[index], []).append(index)
-        alike.setdefault(tuple(message["content"] for message in seen), []).append(index)
-    advantages: dict[int, float] = {}
-    for group in (*at_depth.values(), *(group for group in alike.values() if len(group) > 1)):
-        returns = [statistics.fmean(below[index]) for index in group]
-        advantages |= zip(group, group_advantages(returns, kind), strict=True)
-    return {index: advantages[index] for index in sorted(trained)}
+    at_depth = _pools((depths[key], key) for key in sorted(returns))
+    alike = _pools((views[key], key) for key in sorted(returns))
+    advantages: dict[Key, float] = {}
+    for group in (*at_depth, *(group for group in alike if len(group) > 1)):
+        means = [statistics.fmean(returns[key]) for key in group]
+        advantages |= zip(group, normalized(means, kind), strict=True)
+    trained = {key for path in paths if path.trained for key in path.keys}
+    return {key: advantages[key] for key in sorted(trained)}
+
+
+def whitened(advantages: Mapping[Key, Floats]) -> dict[Key, Floats]:
+    """At mean 0 and deviation 1 over all the tokens."""
+    every = np.concatenate([np.empty(0), *advantages.values()])
+    if len(every) < 2 or np.ptp(every) <= 1e-9 * np.abs(every).max():
+        return {key: np.zeros_like(own) for key, own in advantages.items()}
+    mean, deviation = every.mean(), np.sqrt(every.var(ddof=1) + 1e-8)
+    return {key: (own - mean) / deviation for key, own in advantages.items()}
+
+
+def _pool(path: Path, scope: Scope) -> Hashable:
+    if scope == "group":
+        return path.keys[0][0]
+    return str(path.tree.task.data.get(ENV)) if scope == "environment" else None
+
+
+def _pools(labelled: Iterable[tuple[Hashable, T]]) -> list[list[T]]:
+    pools: dict[Hashable, list[T]] = {}
+    for label, item in labelled:
+        pools.setdefault(label, []).append(item)
+    return list(pools.values())

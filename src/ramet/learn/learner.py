@@ -1,85 +1,113 @@
-"""One forward and backward pass over the token trie, in micro-batches under a token budget."""
+"""Forward and backward passes over the token trie, in micro-batches under a token budget."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ramet.learn.batch import Batch, Sample
-from ramet.learn.loss import clipped_surrogate
-from ramet.learn.optimizer import Optimizer
+from ramet.learn.objective import Objective, Terms
 from ramet.learn.targets import Sampled, Targets
 from ramet.model.model import Model
 from ramet.model.passes import Pass, passes
 from ramet.model.trie import TokenTrie, split
+from ramet.model.value import Critic
 
 _LOGITS_AT_ONCE = 2**24
 _PASSES_A_TRIE = 16
 """A larger trie is split, so that the keys held between its passes stay small beside one pass."""
+
+_Reader = Callable[[Tensor, Targets], Tensor]
+"""From the hidden states of a chunk's rows to a loss, or to a number for each of its tokens."""
 
 
 class Learner:
     def __init__(
         self,
         model: Model,
-        optimizer: Optimizer,
+        critic: Critic | None = None,
         *,
         micro_batch_tokens: int = 1024,
-        clip: float = 0.2,
-        entropy_bonus: float = 0.0,
+        checkpointing: bool = False,
     ) -> None:
-        self.model, self.optimizer = model, optimizer
-        self.micro_batch_tokens, self.clip = micro_batch_tokens, clip
-        self.entropy_bonus = entropy_bonus
+        self.model, self.critic = model, critic
+        self.micro_batch_tokens, self.checkpointing = micro_batch_tokens, checkpointing
+        self.tokens_computed = 0
+        """In all passes so far, with a gradient or without."""
 
-    def backward(self, batch: Batch) -> dict[str, float | None]:
-        """Add the gradient of the batch's mean token loss. It does not depend on the budget."""
-        loss = gap = 0.0
-        computed = 0
-        for run, chunks in self._passes(batch.samples):
+    def backward(
+        self,
+        batch: Batch,
+        objective: Objective,
+        old: Tensor | None = None,
+        *,
+        moved: bool = False,
+    ) -> dict[str, float]:
+        """Add the objective's gradient to the weights'. It does not depend on the budget.
+
+        `old` is `logprobs(batch.samples)` from before the step's first update, and `moved` says
+        that there has been one since.
+        """
+        now = old
+        if objective.joins_tokens and (moved or (objective.custom and old is None)):
+            now = self.logprobs(batch.samples)
+        terms = Terms(objective, batch, self.model.device, old, now)
+        readers: dict[Model, list[_Reader]] = {self.model: [partial(self._policy_loss, terms)]}
+        if self.critic:
+            readers.setdefault(self.critic.model, []).append(partial(self._value_loss, terms))
+        for model, own in readers.items():
+            with model.dropout():
+                self._differentiate(model, batch.samples, own)
+        return terms.metrics()
+
+    def logprobs(self, samples: list[Sample]) -> Tensor:
+        """Those of the sampled tokens under the present weights, sample after sample."""
+        return self._read(self.model, samples, lambda r, t: t.logprobs(self._logits(r, t)))
+
+    def values(self, samples: list[Sample]) -> Tensor:
+        """The critic's value of the state before each sampled token."""
+        critic = self.critic
+        assert critic
+        return self._read(critic.model, samples, lambda rows, t: critic(rows)[t.rows])
+
+    def _policy_loss(self, terms: Terms, rows: Tensor, targets: Targets) -> Tensor:
+        logits = self._logits(rows, targets)
+        loss = terms.policy(targets.places, targets.logprobs(logits))
+        if terms.objective.entropy_bonus:
+            loss = loss + terms.entropy(targets.places, targets.entropies(logits))
+        return loss
+
+    def _value_loss(self, terms: Terms, rows: Tensor, targets: Targets) -> Tensor:
+        assert self.critic
+        return terms.value(targets.places, self.critic(rows)[targets.rows])
+
+    def _logits(self, rows: Tensor, targets: Targets) -> Tensor:
+        return targets.as_sampled(self.model.logits(rows))
+
+    def _differentiate(self, model: Model, samples: list[Sample], losses: list[_Reader]) -> None:
+        for run, chunks in self._passes(model, samples):
             # Each chunk of logits is differentiated at once, so that only one is ever held.
             gradient = torch.zeros_like(run.hidden)
             for targets in chunks:
                 rows = run.hidden.detach()[targets.nodes].requires_grad_()
-                logits = targets.as_sampled(self.model.logits(rows))
-                logprobs = targets.logprobs(logits)
-                losses = clipped_surrogate(logprobs, targets.old, targets.advantages, self.clip)
-                if self.entropy_bonus:
-                    losses = losses - self.entropy_bonus * targets.entropies(logits)
-                del logits
-                (share := losses.sum() / batch.tokens).backward()
+                torch.autograd.backward([loss(rows, targets) for loss in losses])
                 assert rows.grad is not None
                 gradient.index_add_(0, targets.nodes, rows.grad)
-                loss += float(share.detach())
-                gap += float((logprobs.detach() - targets.old).abs().sum())
             run.backward(gradient)
-            computed += run.tokens_computed
-        tokens = sum(len(sample.logprobs) for sample in batch.samples)
-        return {
-            "loss": loss,
-            "logprob_gap": gap / tokens if tokens else None,
-            "tokens_computed": computed,
-        }
-
-    def step(self, lr: float) -> float | None:
-        """Apply the gradient, and return its norm: `None` if it was not finite, and was dropped."""
-        norm = self.optimizer.step(lr)
-        return norm if math.isfinite(norm) else None
 
     @torch.no_grad()
-    def logprobs(self, samples: list[Sample]) -> list[Tensor]:
-        """Each sample's log-probabilities under the present weights."""
-        counts = [len(sample.logprobs) for sample in samples]
-        values = torch.empty(sum(counts), device=self.model.device)
-        for run, chunks in self._passes(samples):
+    def _read(self, model: Model, samples: list[Sample], reader: _Reader) -> Tensor:
+        numbers = torch.empty(sum(len(sample.logprobs) for sample in samples), device=model.device)
+        for run, chunks in self._passes(model, samples):
             for targets in chunks:
-                logits = self.model.logits(run.hidden[targets.nodes])
-                values[targets.places] = targets.logprobs(targets.as_sampled(logits))
-        return list(values.split(counts))
+                numbers[targets.places] = reader(run.hidden[targets.nodes], targets)
+        return numbers
 
-    def _passes(self, samples: list[Sample]) -> Iterator[tuple[Pass, Iterator[Targets]]]:
-        model, budget = self.model, self.micro_batch_tokens
+    def _passes(
+        self, model: Model, samples: list[Sample]
+    ) -> Iterator[tuple[Pass, Iterator[Targets]]]:
+        budget = self.micro_batch_tokens
         rows = max(_LOGITS_AT_ONCE // model.vocab_size, 128)
         # A sample's last token is only ever predicted, so it needs no node.
         inputs = [sample.ids[:-1] for sample in samples]
@@ -87,5 +115,6 @@ class Learner:
         for indices in split(inputs, size, share=model.shares):
             trie = TokenTrie.merge([inputs[i] for i in indices])
             sampled = Sampled(samples, indices, trie, model.device)
-            for run in passes(model, trie, budget):
+            for run in passes(model, trie, budget, checkpointing=self.checkpointing):
+                self.tokens_computed += run.tokens_computed
                 yield run, sampled.chunks(run.start, run.start + len(run.hidden), rows)

@@ -1,53 +1,99 @@
 """AdamW in float32, whatever format the model computes in."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+_MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+
 
 class Optimizer:
-    """A bfloat16 weight has three significant digits, and a typical update would round away.
+    """Trains `parts`: for each name, a module and its learning rate. Each is clipped by itself.
 
-    So each has a float32 master, which also sums the micro-batches' gradients.
+    A bfloat16 weight has three significant digits, and a typical update would round away. So each
+    has a float32 master, which also sums the micro-batches' gradients.
     """
 
     def __init__(
         self,
-        module: nn.Module,
+        parts: Mapping[str, tuple[nn.Module, float]],
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         weight_decay: float = 0.0,
         max_grad_norm: float = 1.0,
     ) -> None:
         self.max_grad_norm = max_grad_norm
-        trained = [weight for weight in module.parameters() if weight.requires_grad]
-        self.masters = [w if w.dtype == torch.float32 else w.detach().float() for w in trained]
-        self._pairs = [(w, m) for w, m in zip(trained, self.masters, strict=True) if w is not m]
-        for master in self.masters:
-            # An expert that no token reached must step as one with a zero gradient does.
-            master.grad = torch.zeros_like(master)
-        for weight, master in self._pairs:
-            weight.register_post_accumulate_grad_hook(partial(_collect, master))
-        self._adamw = torch.optim.AdamW(
-            self.masters, betas=betas, weight_decay=weight_decay, fused=True
-        )
+        self._masters: dict[str, Tensor] = {}
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        groups = []
+        for part, (module, lr) in parts.items():
+            trained = [(n, w) for n, w in module.named_parameters() if w.requires_grad]
+            masters = {f"{part}.{name}": self._master(weight) for name, weight in trained}
+            groups.append({"params": list(masters.values()), "name": part, "peak": lr})
+            self._masters |= masters
+        self._adamw = torch.optim.AdamW(groups, betas=betas, weight_decay=weight_decay, fused=True)
 
     def gradients(self) -> list[Tensor]:
-        return [master.grad for master in self.masters if master.grad is not None]
+        return [master.grad for master in self._masters.values() if master.grad is not None]
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. A non-finite one changes nothing."""
-        norm = float(nn.utils.clip_grad_norm_(self.masters, self.max_grad_norm))
-        if math.isfinite(norm):
-            self._adamw.param_groups[0]["lr"] = lr
+    def step(self, share: float = 1.0) -> dict[str, float] | None:
+        """Step at `share` of the learning rates, and return the gradients' norms before clipping.
+
+        If any is not finite, nothing changes and there are none.
+        """
+        norms = {}
+        for group in self._adamw.param_groups:
+            group["lr"] = share * group["peak"]
+            norm = nn.utils.clip_grad_norm_(group["params"], self.max_grad_norm)
+            norms[group["name"]] = float(norm)
+        if finite := all(map(math.isfinite, norms.values())):
             self._adamw.step()
-            for weight, master in self._pairs:
-                weight.copy_(master)
+            self._publish()
         self._adamw.zero_grad(set_to_none=False)
-        return norm
+        return norms if finite else None
+
+    def state(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """The master weights and AdamW's own tensors: each kind, by the weights' names."""
+        yield "weights", {name: master.detach() for name, master in self._masters.items()}
+        stepped = {
+            n: self._adamw.state[m] for n, m in self._masters.items() if m in self._adamw.state
+        }
+        for kind in _MOMENTS:
+            yield kind, {name: state[kind] for name, state in stepped.items()}
+
+    @torch.no_grad()
+    def restore(self, read: Callable[[str], Iterator[tuple[str, Tensor]]]) -> None:
+        """`read` gives back one kind of what `state` gave."""
+        missing = set(self._masters)
+        for name, tensor in read("weights"):
+            if name not in missing or tensor.shape != self._masters[name].shape:
+                raise ValueError(f"the model has no weight {name} of shape {list(tensor.shape)}")
+            self._masters[name].copy_(tensor)
+            missing.remove(name)
+        if missing:
+            raise ValueError(f"it lacks the model's weight {min(missing)}")
+        self._publish()
+        for kind in _MOMENTS:
+            for name, tensor in read(kind):
+                master = self._masters[name]
+                self._adamw.state[master][kind] = tensor.to(master.device, copy=True)
+
+    def _master(self, weight: Tensor) -> Tensor:
+        master = weight if weight.dtype == torch.float32 else weight.detach().float()
+        # An expert that no token reached must step as one with a zero gradient does.
+        master.grad = torch.zeros_like(master)
+        if master is not weight:
+            self._pairs.append((weight, master))
+            weight.register_post_accumulate_grad_hook(partial(_collect, master))
+        return master
+
+    def _publish(self) -> None:
+        for weight, master in self._pairs:
+            weight.copy_(master)
 
 
 def _collect(master: Tensor, weight: Tensor) -> None:

@@ -23,8 +23,6 @@ class Targets:
     rows: Tensor
     """For each token, its row. Samples that began alike read the same row."""
     tokens: Tensor
-    old: Tensor
-    advantages: Tensor
     places: Tensor
     """Each token's index among the batch's sampled tokens, sample after sample."""
 
@@ -79,8 +77,6 @@ class Sampled:
         self.places = np.concatenate([np.arange(edges[i], edges[i + 1]) for i in indices])
         self.nodes = np.concatenate([p[-n:] for p, n in zip(trie.paths, counts, strict=True)])
         self.tokens = np.concatenate([s.ids[-n:] for s, n in zip(samples, counts, strict=True)])
-        self.old = np.concatenate([sample.logprobs for sample in samples], dtype=np.float32)
-        self.advantages = np.repeat(np.array([s.advantage for s in samples], np.float32), counts)
         self.temperatures = np.repeat(
             np.array([s.temperature for s in samples], np.float32), counts
         )
@@ -110,8 +106,6 @@ class Sampled:
                 candidates=[self.candidates[i] for i in first],
                 rows=self._tensor(self.rows[which] - rows[0]),
                 tokens=self._tensor(self.tokens[which]),
-                old=self._tensor(self.old[which]),
-                advantages=self._tensor(self.advantages[which]),
                 places=self._tensor(self.places[which]),
             )
 

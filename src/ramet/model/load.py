@@ -1,65 +1,99 @@
-"""Loading a model's parts from a folder or the Hugging Face Hub. No remote code, no pickle."""
+"""Loading a model's parts from a folder or the Hub. No pickle, and no code unless asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ramet.core.errors import InputError
 from ramet.model.hardware import keep_freed_memory, pick_device, pick_dtype
+from ramet.model.lora import Lora, add_adapter, check_targets, load_adapter
 from ramet.model.model import Model
+from ramet.model.source import Source
 
 
-def load_tokenizer(name: str) -> Any:
-    _load(AutoConfig.from_pretrained, name, trust_remote_code=False)
-    return _load(AutoTokenizer.from_pretrained, name, trust_remote_code=False)
+def load_tokenizer(source: Source) -> Any:
+    _config(source)
+    return _load(AutoTokenizer.from_pretrained, source, source.tokenizer)
 
 
-def context_limit(name: str) -> int | None:
+def context_limit(source: Source) -> int | None:
     """How many positions the model was built for, if it says."""
-    config = _load(AutoConfig.from_pretrained, name, trust_remote_code=False).get_text_config()
-    return getattr(config, "max_position_embeddings", None)
+    return getattr(_config(source).get_text_config(), "max_position_embeddings", None)
 
 
-def configured_end_ids(name: str) -> list[int]:
+def configured_end_ids(source: Source) -> list[int]:
     """The end tokens of the generation config, or of the model's config where it has none."""
     try:
-        ids = GenerationConfig.from_pretrained(name).eos_token_id
+        ids = GenerationConfig.from_pretrained(source.base).eos_token_id
     except OSError:
-        config = _load(AutoConfig.from_pretrained, name, trust_remote_code=False)
-        ids = getattr(config.get_text_config(), "eos_token_id", None)
+        ids = getattr(_config(source).get_text_config(), "eos_token_id", None)
     return [ids] if isinstance(ids, int) else list(ids or [])
 
 
+def check_layers(source: Source, targets: Sequence[str]) -> None:
+    """Look for LoRA's targets in a model with no weights."""
+    with torch.device("meta"):
+        trust = source.trust_remote_code
+        empty = AutoModelForCausalLM.from_config(_config(source), trust_remote_code=trust)
+    check_targets(empty, targets)
+
+
+def load_weights(
+    source: Source, dtype: torch.dtype, lora: Lora | None = None
+) -> tuple[Any, Any | None]:
+    """The module, and peft's model around it if it has an adapter: its own, or else a new one."""
+    transformers.logging.disable_progress_bar()
+    if Path(source.base).is_dir():
+        # An adapter records this name, and may be loaded from another working folder.
+        source = replace(source, base=str(Path(source.base).resolve()))
+    loader = AutoModelForCausalLM.from_pretrained
+    module = _load(loader, source, source.base, dtype=dtype, use_safetensors=True)
+    if source.adapter:
+        return module, load_adapter(module, source.adapter, lora.dropout if lora else 0.0)
+    return module, add_adapter(module, lora) if lora else None
+
+
 def load_model(
-    name: str, device: str = "auto", dtype: str = "auto", max_context: int | None = None
+    source: Source,
+    device: str = "auto",
+    dtype: str = "auto",
+    max_context: int | None = None,
+    lora: Lora | None = None,
 ) -> Model:
     target = pick_device(device)
     if target.type == "cpu":
         keep_freed_memory()
-    transformers.logging.disable_progress_bar()
-    module = _load(
-        AutoModelForCausalLM.from_pretrained,
-        name,
-        dtype=pick_dtype(dtype, target),
-        trust_remote_code=False,
-        use_safetensors=True,
-    )
-    return Model(module.to(target), max_context)
+    module, adapter = load_weights(source, pick_dtype(dtype, target), lora)
+    return Model(module.to(target), max_context, adapter)
 
 
-def _load(loader: Callable[..., Any], name: str, **options: Any) -> Any:
-    path = Path(name)
+def _config(source: Source) -> Any:
+    path, label = Path(source.base), f"{source.flag} {source.base}"
     if path.is_dir() and not (path / "config.json").is_file():
         hint = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
-        raise InputError(f"--model {name}: the folder has no config.json.{hint}")
-    if not path.is_dir() and (path.exists() or name.startswith((".", "/")) or name.count("/") > 1):
-        raise InputError(f"--model {name}: there is no such folder")
+        raise InputError(f"{label}: the folder has no config.json.{hint}")
+    local = path.exists() or source.base.startswith((".", "/")) or source.base.count("/") > 1
+    if local and not path.is_dir():
+        raise InputError(f"{label}: there is no such folder")
+    return _load(AutoConfig.from_pretrained, source, source.base)
+
+
+def _load(loader: Callable[..., Any], source: Source, name: str, **options: Any) -> Any:
     try:
-        return loader(name, **options)
+        return loader(name, trust_remote_code=source.trust_remote_code, **options)
     except Exception as error:
+        label = f"{source.flag} {source.base}"
+        if "trust_remote_code" in str(error) and not source.trust_remote_code:
+            raise InputError(
+                f"{label} comes with code of its own; if you trust it, add --trust-remote-code"
+            ) from error
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        where = "the folder" if path.is_dir() else "not a folder here, and the Hugging Face name"
-        raise InputError(f"--model {name}: {where} could not be loaded ({cause})") from error
+        where = (
+            "the folder" if Path(name).is_dir() else "not a folder here, and the Hugging Face name"
+        )
+        raise InputError(f"{label}: {where} could not be loaded ({cause})") from error

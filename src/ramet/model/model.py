@@ -1,6 +1,8 @@
 """A transformers causal language model, with a pass over a token trie."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,13 +24,18 @@ class Model:
     Where it is not, `plain` takes one path at a time through the model's own forward pass.
     """
 
-    def __init__(self, module: Any, max_context: int | None = None) -> None:
+    def __init__(self, module: Any, max_context: int | None = None, adapter: Any = None) -> None:
         # Dropout would make the learner's log-probabilities differ from the sampler's.
         self.module = module.eval()
+        self.adapter = adapter
+        """peft's model around `module`, if it has LoRA layers."""
         self.config = module.config.get_text_config()
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.vocab_size: int = module.get_output_embeddings().weight.shape[0]
+        self.width: int = module.get_output_embeddings().weight.shape[1]
+        self.keeps_states = False
+        """Whether a critic reads the rows of `plain`, which then end with the hidden states."""
         self.kv_bytes = 0
         """The size of one token's keys and values in all layers, measured by the check."""
 
@@ -45,7 +52,11 @@ class Model:
 
     def plain(self, tokens: Ids) -> Tensor:
         """One row a token, to be given to `logits`, for a model that does not share."""
-        return self.module(input_ids=self.tensor(tokens)[None], use_cache=False).logits[0]
+        states: list[Tensor] = []
+        head = self.module.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+            logits = self.module(input_ids=self.tensor(tokens)[None], use_cache=False).logits[0]
+        return torch.cat([logits, states[0][0]], -1) if self.keeps_states else logits
 
     def extend(self, tokens: Ids, trie: TokenTrie, nodes: Ids, store: KeyStore) -> Tensor:
         """One row for each of `nodes`. `trie.values` are slots of a store that has the others."""
@@ -54,7 +65,7 @@ class Model:
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 logits for chosen rows, so that no prompt token pays for the vocabulary."""
         if not self.shares:
-            return hidden.float()
+            return (hidden[:, : -self.width] if self.keeps_states else hidden).float()
         logits = self.module.get_output_embeddings()(hidden).float()
         if divisor := getattr(self.config, "logits_scaling", None):
             logits = logits / divisor
@@ -63,6 +74,21 @@ class Model:
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits
+
+    def states(self, hidden: Tensor) -> Tensor:
+        return hidden if self.shares else hidden[:, -self.width :]
+
+    @contextmanager
+    def dropout(self) -> Iterator[None]:
+        """Turn on LoRA's dropout, which is 0 unless asked for. The model's own stays off."""
+        layers = [layer for name, layer in self.module.named_modules() if ".lora_dropout." in name]
+        try:
+            for layer in layers:
+                layer.train()
+            yield
+        finally:
+            for layer in layers:
+                layer.eval()
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -41,9 +41,9 @@ class _RMSNorm(torch.autograd.Function):
         return unit * weight
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         unit, factor, weight = ctx.saved_tensors
         product = gradient * unit
         along = (product * weight).mean(-1, keepdim=True)
         result = (gradient * weight).addcmul_(unit, along, value=-1).mul_(factor.to(unit.dtype))
-        return result, product.flatten(0, -2).sum(0), None
+        return result, product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None

@@ -32,10 +32,12 @@ class Pass:
     tokens_computed: int
 
 
-def passes(model: Model, trie: TokenTrie, budget: int) -> Iterator[Pass]:
+def passes(
+    model: Model, trie: TokenTrie, budget: int, *, checkpointing: bool = False
+) -> Iterator[Pass]:
     """Every node once, at most `budget` at a time. `trie.values` are token ids."""
     if not model.shares:
-        with _checkpointing(model, len(trie) > budget):
+        with _checkpointing(model, checkpointing or len(trie) > budget):
             hidden = model.plain(trie.values)
             yield Pass(0, hidden, hidden.backward, len(trie))
         return
@@ -44,9 +46,10 @@ def passes(model: Model, trie: TokenTrie, budget: int) -> Iterator[Pass]:
     stems = _Stems(model, trie, nodes, budget)
     for start, stop in reversed(runs):
         reader, own = _Reader(stems, trie.ancestors(start), start, stop), np.arange(start, stop)
-        hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
         computed = len(own) + (len(nodes) if start == 0 else 0)
-        yield Pass(start, hidden, partial(reader.backward, hidden), computed)
+        with _checkpointing(model, checkpointing):
+            hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
+            yield Pass(start, hidden, partial(reader.backward, hidden), computed)
 
 
 def _runs(size: int, budget: int) -> list[tuple[int, int]]:
@@ -87,24 +90,25 @@ class _Reader:
         self._stems, tensor = stems, stems.model.tensor
         self._read = tensor(np.searchsorted(stems.nodes, ancestors))
         self._own, self._own_rows = tensor(own), tensor(stems.nodes[own] - start)
-        self._links: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._links: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._stems.states:
             return key, value
         joined = []
         held = self._stems.states[layer], self._stems.gradients[layer]
-        for states, gradient, new in zip(*held, (key, value), strict=True):
-            past = states[self._read].requires_grad_()
-            self._links.append((past, new[self._own_rows], gradient))
+        for kind, (states, gradient, new) in enumerate(zip(*held, (key, value), strict=True)):
+            link = states[self._read].requires_grad_(), new[self._own_rows], gradient
+            # Activation checkpointing calls a layer twice, and uses the first call's graph.
+            past = self._links.setdefault((layer, kind), link)[0]
             joined.append(torch.cat([past, new]))
         return joined[0], joined[1]
 
     def backward(self, hidden: Tensor, gradient: Tensor) -> None:
-        owed = [(own, left[self._own].to(own.dtype)) for _, own, left in self._links]
+        owed = [(own, left[self._own].to(own.dtype)) for _, own, left in self._links.values()]
         pairs = [(hidden, gradient), *(pair for pair in owed if pair[0].requires_grad)]
         torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
-        for past, _, left in self._links:
+        for past, _, left in self._links.values():
             assert past.grad is not None
             left.index_add_(0, self._read, past.grad.float())
         self._links.clear()
@@ -112,19 +116,21 @@ class _Reader:
 
 @contextmanager
 def _checkpointing(model: Model, wanted: bool) -> Iterator[None]:
-    """Activation checkpointing, for a long path in a model that cannot be run in parts."""
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
     module = model.module
-    if not (wanted and module.supports_gradient_checkpointing):
+    if not (wanted and torch.is_grad_enabled() and module.supports_gradient_checkpointing):
         yield
         return
-    module.gradient_checkpointing_enable({"use_reentrant": False})
+    module.activation_checkpointing_enable({"use_reentrant": False})
     # transformers checkpoints only layers in training mode. Setting the flag on those layers
     # alone, and not on what they contain, leaves dropout off.
-    for layer in module.modules():
-        layer.training = isinstance(layer, GradientCheckpointingLayer)
+    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.training = True
     try:
         yield
     finally:
-        module.eval()
-        module.gradient_checkpointing_disable()
+        for layer in layers:
+            layer.training = False
+        module.activation_checkpointing_disable()
         module.disable_input_require_grads()

@@ -60,7 +60,10 @@ class Gsm8kReward:
         attempts = blocks(visible(reply), "answer")
         if self.needs_tags and not attempts:
             value = None
-        found = {"correct": (right := value == gold), "format": marked and reasoning_is_closed(reply)}
+        found = {
+            "correct": (right := value == gold),
+            "format": marked and reasoning_is_closed(reply),
+        }
         if self.weights.keys() - found.keys():
             last = [attempt[:_ATTEMPT_CHARS] for attempt in attempts[-_ATTEMPTS_READ:]]
             found |= {

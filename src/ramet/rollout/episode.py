@@ -88,6 +88,7 @@ async def play(task: Task, rules: Rules, policy: Policy, env_seed: int, seed: in
             finished = step.done and not step.truncated and last.finish != "length"
             last.closing, last.status = inputs, "done" if finished else "truncated"
             last.ending = str(step.ending) or ("done" if finished else limit)
+            last.cut_off = (step.truncated or not step.done) and not rules.reward
             last.score = total(scores)
             if rules.reward:
                 culprit = "the reward"

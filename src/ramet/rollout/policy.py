@@ -9,7 +9,7 @@ from ramet.core.sampling import Sampling
 from ramet.core.tree import Tree, Turn
 from ramet.engines.engine import Engine
 from ramet.rollout.history import window
-from ramet.rollout.renderer import Renderer
+from ramet.rollout.renderer import Prompt, Renderer
 
 
 class ContextFull(InputError):
@@ -28,6 +28,10 @@ class Policy:
     history: int | None = None
     """How many earlier turns the model is shown. `None` is all of them."""
 
+    def prompt(self, tree: Tree, parent: int | None, inputs: list[Message]) -> Prompt:
+        earlier = [] if parent is None else [tree.turns[i] for i in tree.path(parent)]
+        return self.renderer.render(window(earlier, inputs, self.history), opens=not earlier)
+
     async def act(
         self,
         tree: Tree,
@@ -37,8 +41,7 @@ class Policy:
         choices: Sequence[str] = (),
     ) -> Turn:
         """Reply to `inputs`, which follow turn `parent`. The caller adds the turn to the tree."""
-        earlier = [] if parent is None else [tree.turns[i] for i in tree.path(parent)]
-        prompt = self.renderer.render(window(earlier, inputs, self.history), opens=not earlier)
+        prompt = self.prompt(tree, parent, inputs)
         room = self.max_context - len(prompt.ids)
         if room < 1:
             raise ContextFull(len(prompt.ids), self.max_context)
@@ -49,7 +52,7 @@ class Policy:
             stop=self.renderer.stop,
             end_ids=self.renderer.end_ids,
             seed=seed,
-            choices=self.renderer.choices(choices, opens=not earlier) if choices else (),
+            choices=self.renderer.choices(choices, opens=parent is None) if choices else (),
         )
         completion = await self.engine.sample(prompt.ids, params, self.renderer.stop_check())
         keep = 0 if parent is None else _shared(tree.sequence(parent), prompt.ids)

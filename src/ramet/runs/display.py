@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from rich.console import Console
@@ -92,10 +93,12 @@ class Display:
         """Print a training row, and return a shorter note for the bar."""
         reward = "-" if row["reward"] is None else f"{row['reward']:.3f}"
         failed = f"  {row['failed']} failed" if row["failed"] else ""
+        shown = {"kl": "KL", "explained_variance": "explained variance"}
+        more = "".join(f"  {shown[k]} {row[k]:.3f}" for k in shown if row.get(k) is not None)
         speed = f"{row['tokens_sampled'] / row['seconds']:,.0f} tokens/s"
         self.say(
             f"step {row['step']:>3}  reward {reward:>6}  success {percent(row['success']):>6}  "
-            f"{row['seconds']:4.1f} s  {speed:>12}  {clock(left)} left{failed}"
+            f"{row['seconds']:4.1f} s  {speed:>12}  {clock(left)} left{more}{failed}"
         )
         return f"reward {reward}  {speed}  {clock(left)} left"
 
@@ -131,9 +134,9 @@ class Display:
             rows = [[part] + [f"{c['parts'].get(part, 0):.3f}" for c in columns] for part in parts]
             self._console.print("", table(["reward part", *summaries], rows))
 
-    def answers(self, stages: Mapping[str, Sequence[Tree]], count: int = 5) -> None:
+    def answers(self, stages: Mapping[str, Iterable[Tree]], count: int = 5) -> None:
         """The replies to the first few tasks, whatever their outcome."""
-        for trees in list(zip(*stages.values(), strict=True))[:count]:
+        for trees in islice(zip(*stages.values(), strict=True), count):
             opening = [message["content"] for message in trees[0].turns[0].inputs[-1:]]
             self.say(f"\n{_one_line(trees[0].task.prompt or ''.join(opening))}", "bold")
             for stage, tree in zip(stages, trees, strict=True):

@@ -3,23 +3,33 @@
 import datetime
 import itertools
 import json
+import math
+import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ramet.core.errors import InputError
+from ramet.core.errors import InputError, StorageError
 from ramet.core.store import FORMAT, dump_tree
 from ramet.core.tree import Tree
 
+_LOCK = ".lock"
 
-def check_free(out: str | None) -> None:
+
+def check_free(out: str | None, *, resume: bool = False) -> None:
     """Refuse, before any work is done, a folder that already holds something."""
     if out is None:
         return
     path = Path(out).expanduser()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"--out {out} already exists, and is never overwritten; choose another")
+    # A run that was killed as it began leaves these.
+    remains = {_LOCK, "config.partial"} if resume else set()
+    if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - remains):
+        hint = ", or add --resume" if (path / "metrics.jsonl").exists() else ""
+        raise InputError(
+            f"--out {out} already exists, and is never overwritten; choose another{hint}"
+        )
     if not (parent := next(p for p in path.absolute().parents if p.exists())).is_dir():
         raise InputError(f"--out {out}: {parent} is not a folder")
 
@@ -30,51 +40,167 @@ def new_folder(out: str | None, name: str) -> Path:
     return Path(out).expanduser() if out else _fresh(name)
 
 
+def stamped_step(model: Path) -> int | None:
+    """The step of a model that a run wrote, if the folder holds one."""
+    with suppress(OSError, ValueError, KeyError):
+        return int(json.loads((model / "ramet.json").read_text("utf-8"))["step"])
+    return None
+
+
 class RunFolder:
-    def __init__(self, out: str | None, name: str, config: str) -> None:
-        check_free(out)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._existed = True
+        self._lock: Any = None
+        self._unflushed: set[Path] = set()
+
+    @classmethod
+    def create(cls, out: str | None, name: str, config: str, *, resume: bool = False) -> Self:
+        """A new run, locked."""
+        check_free(out, resume=resume)
         try:
-            self.path = Path(out).expanduser() if out else _fresh(name)
-            self._existed = bool(out) and self.path.exists()
-            # Creating trees/ is the claim: of two runs that start together, one fails here.
-            (self.path / "trees").mkdir(parents=True)
-            (self.path / "config.toml").write_text(config, encoding="utf-8")
+            run = cls(Path(out).expanduser() if out else _fresh(name))
+            run._existed = bool(out) and run.path.exists()
+            run.path.mkdir(parents=True, exist_ok=True)
+            run.lock()
+            # Of two runs that start together, the second may get the lock after the first is over.
+            check_free(str(run.path), resume=True)
+            run.write_text("config.toml", config)
         except OSError as error:
             raise InputError(f"--out {out or 'runs'} cannot be written: {error}") from error
+        return run
+
+    def lock(self) -> Self:
+        """The system lets go of the lock when the process ends, however it does."""
+        from filelock import FileLock, Timeout
+
+        try:
+            self._lock = FileLock(self.path / _LOCK, timeout=0)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"{self.path} is in use by another run") from None
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be written: {error}") from error
+        return self
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
 
     def add_trees(self, name: str, trees: Iterable[Tree]) -> None:
         self._append(f"trees/{name}.jsonl", map(dump_tree, trees))
 
     def add_rows(self, name: str, *rows: Mapping[str, Any]) -> None:
-        self._append(f"{name}.jsonl", (json.dumps({**row, "format": FORMAT}) for row in rows))
+        lines = (
+            json.dumps({k: _finite(v) for k, v in r.items()} | {"format": FORMAT}) for r in rows
+        )
+        self._append(f"{name}.jsonl", lines)
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        try:
+            return [json.loads(line) for line in self._lines(name)]
+        except ValueError as error:
+            raise InputError(f"{self.path / name}.jsonl is damaged: {error}") from error
+
+    def keep_rows(self, name: str, count: int) -> None:
+        if (path := self.path / f"{name}.jsonl").exists():
+            os.truncate(path, sum(map(len, self._lines(name)[:count])))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        text = json.dumps({**summary, "format": FORMAT}, indent=2) + "\n"
-        (self.path / "summary.json").write_text(text, encoding="utf-8")
+        self.write_text("summary.json", json.dumps({**summary, "format": FORMAT}, indent=2) + "\n")
+
+    def write_text(self, name: str, text: str) -> None:
+        draft = (self.path / name).with_suffix(".partial")
+        with _writing(self.path / name):
+            draft.write_text(text, encoding="utf-8")
+            _flush(draft)
+            draft.replace(self.path / name)
 
     def save(self, name: str, write: Callable[[Path], None]) -> None:
-        """Have `write` fill a folder, which takes the name only once it is whole."""
+        """Have `write` fill a folder, which takes the name only once it is whole and on disk."""
         target = self.path / name
-        draft, old = target.with_suffix(".partial"), target.with_suffix(".old")
-        draft.mkdir(parents=True, exist_ok=True)
-        write(draft)
-        if target.exists():
-            target.rename(old)
-        draft.rename(target)
+        draft, old = (target.with_name(target.name + end) for end in (".partial", ".old"))
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            with _writing(target):
+                draft.mkdir(parents=True)
+                write(draft)
+                for path in (*draft.rglob("*"), draft):
+                    _flush(path)
+                if target.exists():
+                    shutil.rmtree(old, ignore_errors=True)
+                    target.rename(old)
+                draft.rename(target)
+                _flush(target.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
+
+    def remove(self, folder: Path) -> None:
+        """It loses its name first, so that half of it is never taken for the whole."""
+        if folder.exists():
+            shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old")))
+
+    def clear_drafts(self) -> None:
+        """Remove what a run that was killed while saving left behind."""
+        for pattern in ("model", "checkpoints/*"):
+            for end in (".partial", ".old"):
+                for folder in self.path.glob(pattern + end):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def flush(self) -> None:
+        """Put the logs on disk, so that they outlive a power cut as a checkpoint does."""
+        while self._unflushed:
+            with _writing(path := self._unflushed.pop()):
+                _flush(path)
 
     def discard(self) -> None:
         """Undo a run that bad input stopped before it did anything, which frees `--out` again."""
-        for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl"):
+        self.close()
+        for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl", _LOCK):
             (self.path / name).unlink(missing_ok=True)
         for name in ("trees", "checkpoints"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         if not self._existed and not any(self.path.iterdir()):
             self.path.rmdir()
 
+    def _lines(self, name: str) -> list[bytes]:
+        path = self.path / f"{name}.jsonl"
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        return [line for line in lines if line.endswith(b"\n")]
+
     def _append(self, name: str, lines: Iterable[str]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(f"{line}\n" for line in lines)
+        self._unflushed.add(path := self.path / name)
+        with _writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(f"{line}\n" for line in lines)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers are written in Rust, and pass the system's error on as text.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise StorageError(f"{path} could not be written: {cause}") from error
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _fresh(name: str) -> Path:

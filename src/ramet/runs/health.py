@@ -1,8 +1,10 @@
-"""Noticing when a run is not working: episodes that fail, and rewards that teach nothing."""
+"""Noticing when a run is not working: failing episodes, rewards that teach nothing, collapse."""
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, median
+from typing import Any
 
 from ramet.core.errors import InputError
 from ramet.core.tree import Tree
@@ -10,6 +12,7 @@ from ramet.core.tree import Tree
 log = logging.getLogger(__name__)
 
 _QUIET_STEPS = 5
+_WINDOW = 5
 
 
 class Failures:
@@ -52,6 +55,41 @@ class Signal:
             log.warning(
                 "The rewards give no signal: within each group, all are equal. %s", _advice(trees)
             )
+
+
+class Collapse:
+    """Warns, once for each kind, of the signs that come with a policy falling apart."""
+
+    def __init__(self, rows: Sequence[Mapping[str, Any]] = ()) -> None:
+        self._recent = deque(rows, maxlen=10 * _WINDOW)
+        self._first_entropy = rows[0]["entropy"] if rows else None
+        self._peak = 0.0
+        self._shown: set[str] = set()
+
+    def note(self, row: Mapping[str, Any]) -> None:
+        self._recent.append(row)
+        self._first_entropy = self._first_entropy or row["entropy"]
+        for kind, text in self._signs() if len(self._recent) >= _WINDOW else ():
+            if kind not in self._shown:
+                self._shown.add(kind)
+                log.warning("The policy may be collapsing at step %d: %s.", row["step"], text)
+
+    def _signs(self) -> Iterator[tuple[str, str]]:
+        *_, last = rows = list(self._recent)
+
+        def mean(name: str) -> float:
+            return fmean(row.get(name) or 0.0 for row in rows[-_WINDOW:])
+
+        self._peak = max(self._peak, success := mean("success"))
+        if self._peak >= 0.3 and success < self._peak / 3:
+            yield "success", f"success fell from {self._peak:.0%} to {success:.0%}. Lower --lr"
+        first, entropy = self._first_entropy or 0.0, mean("entropy")
+        if entropy < first / 20 and success < 0.5:
+            fall = f"entropy fell from {first:.2f} to {entropy:.3f} with the tasks still unsolved"
+            yield "entropy", f"{fall}. Try --entropy-bonus, --kl or a lower --lr"
+        norms = [row["grad_norm"] for row in rows[:-1] if row["grad_norm"]]
+        if len(norms) >= _WINDOW and (last["grad_norm"] or 0) > 30 * median(norms):
+            yield "gradient", "the gradient's norm is over 30 times its usual size. Lower --lr"
 
 
 def _advice(trees: Sequence[Tree]) -> str:

@@ -1,0 +1,38 @@
+"""Train each algorithm on the shop's SQL task, for the same number of sampled tokens.
+
+All get the `sql-shop` recipe's prompt, reward and learning rate, and only their own preset besides.
+"""
+
+import argparse
+import tempfile
+
+import ramet
+from ramet.presets import PRESETS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--algorithms", nargs="+", default=list(PRESETS))
+    args = parser.parse_args()
+
+    print("| Algorithm | Steps | Tokens sampled | Before | After | 95% interval | Seconds |")
+    print("|---|---|---|---|---|---|---|")
+    for name in args.algorithms:
+        with tempfile.TemporaryDirectory() as out:
+            limits = {"minutes": None, "total_tokens": args.tokens, "keep_checkpoints": 0}
+            run = ramet.train(
+                "sql-shop", algorithm=name, seed=args.seed, out=out, quiet=True, **limits
+            )
+        low, high = run["eval_after"]["success_interval"]
+        print(
+            f"| `{name}` | {run['steps']} | {run['tokens_sampled']:,} "
+            f"| {run['eval_success_before']:.1%} | {run['eval_success_after']:.1%} "
+            f"| {low:.0%} to {high:.0%} | {run['seconds']:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

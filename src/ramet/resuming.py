@@ -1,0 +1,110 @@
+"""`--resume`: a stored run's settings, which of them may change, and the checkpoint to use."""
+
+import hashlib
+import logging
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ramet.config import Config
+from ramet.core.errors import InputError
+from ramet.data.split import identity
+from ramet.job import Job
+from ramet.runs.checkpoints import Checkpoint, newest_whole
+from ramet.runs.folder import RunFolder, check_free
+from ramet.sets import Sets
+from ramet.settings import dump_config, load_config, read_options, recipes
+
+log = logging.getLogger(__name__)
+
+MAY_CHANGE = (
+    *("steps", "epochs", "minutes", "total_tokens", "save_every", "keep_checkpoints"),
+    *("evaluation.every", "evaluation.patience", "step_timeout", "trust_remote_code"),
+    *("device", "dtype", "micro_batch_tokens", "activation_checkpointing", "kv_cache_mb"),
+)
+
+
+def resumed_job(
+    source: str | Path | None, options: Mapping[str, Any], run: bool | str | Path
+) -> Job:
+    """The stored run's options, under those of a TOML file and the flags."""
+    is_run = source and str(source) not in recipes() and Path(source).expanduser().is_dir()
+    given = read_options(source) if source and not is_run else {}
+    named = None if isinstance(run, bool) else run
+    if named and not Path(named).expanduser().is_dir():
+        raise InputError(f"--resume {named}: there is no such run")
+    out = named or options.get("out") or given.get("out") or (source if is_run else None)
+    if not out:
+        raise InputError("--resume needs the run: ramet train RUN --resume, or give its --out")
+    folder = Path(out).expanduser()
+    if Path(options.get("out") or out).expanduser().resolve() != folder.resolve():
+        raise InputError(f"--resume {named} goes on in that folder, so leave out --out")
+
+    layers: list[Mapping[str, Any]] = []
+    if (folder / "config.toml").is_file():
+        if str(source) in recipes():
+            # The run may have overridden its recipe, which then only has to be the right one.
+            given = {key: given[key] for key in ("env", "reward") if key in given}
+        layers = [read_options(folder / "config.toml"), given]
+    elif is_run and Path(str(source)).expanduser().resolve() == folder.resolve():
+        raise InputError(f"{source} has no config.toml, so repeat the first command, with --resume")
+    return replace(Job.load(source, {**options, "out": str(out)}, layers), resume=True)
+
+
+@contextmanager
+def claimed(job: Job, sets: Sets) -> Iterator[tuple[Job, RunFolder | None, Checkpoint | None]]:
+    """Lock the run that `job` resumes, if there is one, and check it. Nothing is changed yet."""
+    path = Path(job.config.out or "").expanduser()
+    if not (job.resume and (path / "config.toml").is_file()):
+        if job.resume:
+            check_free(job.config.out, resume=True)
+            log.warning("%s has nothing to resume, so the run starts from its first step.", path)
+        yield job, None, None
+        return
+    with closing(RunFolder(path).lock()) as run:
+        stored = load_config(path / "config.toml")
+        job = job.changed(date=stored.date)
+        _check_same(stored, job.config, path)
+        if checkpoint := newest_whole(run):
+            if checkpoint.state["tasks"] != fingerprint(sets):
+                raise InputError(f"the tasks are no longer those that {path} was started with")
+            if (steps := job.config.steps) and steps < checkpoint.step:
+                raise InputError(f"--steps is {steps}, but {path} is at step {checkpoint.step}")
+        elif (path / "model").exists() or (path / "trees/eval.jsonl").exists():
+            raise InputError(f"{path} has no checkpoint; `ramet train {path}` starts a new run")
+        else:
+            log.warning("%s has no checkpoint yet, so the run starts from its first step.", path)
+        yield job, run, checkpoint
+
+
+def fingerprint(sets: Sets) -> str:
+    """A position in the data means something only while the data stays the same."""
+    digest = hashlib.sha256()
+    for task in sets.training + sets.held_out:
+        digest.update(identity(task).encode(errors="replace") + b"\0")
+    return digest.hexdigest()[:16]
+
+
+def _check_same(stored: Config, config: Config, path: Path) -> None:
+    was, now = (_flat(tomllib.loads(dump_config(each))) for each in (stored, config))
+    changes = [
+        f"--{key.replace('_', '-')} (it was {was.get(key)!r:.60}, and is now {now.get(key)!r:.60})"
+        for key in was | now
+        if was.get(key) != now.get(key) and key not in MAY_CHANGE
+    ]
+    if changes:
+        raise InputError(
+            f"a resumed run cannot change {' or '.join(changes[:4])}. To go on as before: "
+            f"ramet train {path} --resume. Without --resume, that starts a new run from its model"
+        )
+
+
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        inner = _flat(value) if isinstance(value, Mapping) else None
+        flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
+    return flat

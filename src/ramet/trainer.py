@@ -1,0 +1,173 @@
+"""One step of learning: measure the samples, give them credit, and update the weights."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ramet.algorithm import Algorithm
+from ramet.core.sampling import derive_seed
+from ramet.core.tree import Tree
+from ramet.learn.batch import Sample, make_batch, mini_batches, samples_of
+from ramet.learn.credit import whitened
+from ramet.learn.gae import explained_variance
+from ramet.learn.learner import Learner
+from ramet.learn.loss import k3
+from ramet.learn.objective import Objective
+from ramet.learn.optimizer import Optimizer
+from ramet.learn.paths import Floats, Key, Path, paths_of
+from ramet.learn.reference import Reference
+from ramet.model.load import load_model
+from ramet.model.lora import Lora
+from ramet.model.source import Source
+from ramet.model.value import Critic
+from ramet.sampler import Sampler
+
+
+class Trainer:
+    """It shares the policy's weights with `sampler`."""
+
+    def __init__(
+        self, algorithm: Algorithm, sampler: Sampler, lora: Lora | None, separate: Source | None
+    ) -> None:
+        self.algorithm, self.sampler = algorithm, sampler
+        self.config = config = algorithm.config
+        model, critic, own = sampler.model, None, config.critic
+        parts: dict[str, tuple[nn.Module, float]] = {"policy": (model.module, config.lr)}
+        if separate:
+            model = load_model(separate, config.device, config.dtype, sampler.max_context, lora)
+            parts["critic"] = model.module, config.lr if own.lr is None else own.lr
+        if algorithm.has_critic:
+            critic = Critic(model)
+            parts["head"] = critic.head, own.head_lr
+        self.reference = Reference(sampler.model.module) if config.kl else None
+        self.optimizer = Optimizer(
+            parts,
+            betas=config.betas,
+            weight_decay=config.weight_decay,
+            max_grad_norm=config.max_grad_norm,
+        )
+        self.learner = Learner(
+            sampler.model,
+            critic,
+            micro_batch_tokens=sampler.micro_batch_tokens,
+            checkpointing=config.activation_checkpointing,
+        )
+
+    def learn(
+        self, trees: list[Tree], step: int, rate: float, kl: float, changing: Callable[[], object]
+    ) -> dict[str, Any]:
+        """`rate` is the share of the learning rates. `changing` is called before weights change."""
+        config, before = self.config, self.learner.tokens_computed
+        trees = self.algorithm.kept(trees)
+        samples, metrics = self._credited(trees, kl)
+        objective = replace(self.algorithm.objective, kl=kl if config.kl_in == "loss" else 0.0)
+        rows = self._updates(samples, objective, derive_seed(config.seed, step), rate, changing)
+        for name in dict.fromkeys(name for row in rows for name in row):
+            metrics[name] = fmean(row[name] for row in rows if name in row)
+        metrics = dict.fromkeys(("loss", "grad_norm", "clip_share", "update_kl")) | metrics
+        return metrics | {
+            # After the first update, the weights are no longer the sampler's.
+            "logprob_gap": rows[0]["logprob_gap"] if rows else None,
+            "updates": sum("grad_norm" in row for row in rows),
+            "updates_skipped": sum("grad_norm" not in row for row in rows),
+            "groups_trained": len(trees),
+            "tokens_computed": self.learner.tokens_computed - before,
+            "lr": rate * config.lr,
+        }
+
+    def _credited(self, trees: list[Tree], kl: float) -> tuple[dict[Key, Sample], dict[str, Any]]:
+        config, learner = self.config, self.learner
+        paths = paths_of(trees, mask_truncated=config.mask_truncated)
+        scored = {key for path in paths for key in path.keys}
+        samples = {key: sample for key, sample in samples_of(trees).items() if key in scored}
+        drawn = {key: sample for key, sample in samples.items() if sample.temperature}
+        metrics: dict[str, Any] = {"kl": None, "explained_variance": None}
+
+        reference: dict[Key, Floats] = {}
+        k1: dict[Key, Floats] = {}
+        if self.reference and drawn:
+            with self.reference.in_place():
+                reference = _measured(learner.logprobs, drawn)
+            policy = {key: np.array(sample.logprobs) for key, sample in drawn.items()}
+            if config.kl_in == "reward":
+                # Normalising could blow the sampler's rounding up into whole advantages.
+                policy = _measured(learner.logprobs, drawn)
+                k1 = {key: policy[key] - reference[key] for key in drawn}
+            divergence = k3(*(torch.from_numpy(_joined(each)) for each in (policy, reference)))
+            metrics |= {"kl": float(divergence.mean()), "kl_weight": kl}
+
+        values = _measured(learner.values, samples) if learner.critic else {}
+        advantages = self.algorithm.advantages(paths, values, self._tails(paths, values), k1, kl)
+        advantages = {key: own for key, own in advantages.items() if key in drawn}
+        returns = {key: own + values[key] for key, own in advantages.items() if values}
+        if returns:
+            estimates = _joined({key: values[key] for key in returns})
+            metrics["explained_variance"] = explained_variance(estimates, _joined(returns))
+        return {
+            key: replace(
+                drawn[key],
+                advantage=own,
+                reference=reference.get(key),
+                values=values.get(key),
+                returns=returns.get(key),
+            )
+            for key, own in (whitened(advantages) if config.whiten else advantages).items()
+        }, metrics
+
+    def _tails(self, paths: list[Path], values: Mapping[Key, Floats]) -> dict[Key, float]:
+        """The value of the prompt that would have come next; failing that, of the last token."""
+        cut = [path for path in paths if self.config.critic.bootstrap and path.turns[-1].cut_off]
+        tails = {path.keys[-1]: float(values[path.keys[-1]][-1]) for path in cut}
+        prompts = {p.keys[-1]: self.sampler.next_prompt(p.tree, p.keys[-1][1]) for p in cut}
+        # A value belongs to the token that follows, whichever that is.
+        ahead = {key: Sample(np.array([*ids, 0]), [0.0]) for key, ids in prompts.items() if ids}
+        return tails | {k: float(v[0]) for k, v in _measured(self.learner.values, ahead).items()}
+
+    def _updates(
+        self,
+        samples: Mapping[Key, Sample],
+        objective: Objective,
+        seed: int,
+        rate: float,
+        changing: Callable[[], object],
+    ) -> list[dict[str, float]]:
+        config, learner, rng = self.config, self.learner, random.Random(seed)
+        hands = mini_batches(samples, config.mini_batches, rng)
+        batches = [make_batch(hand, run_all=objective.needs_every_token) for hand in hands]
+        # Measured on the very tries that will be differentiated, so that rounding cancels out.
+        measure = objective.own_old and len(batches) * config.update_epochs > 1
+        work = [(batch, learner.logprobs(batch.samples) if measure else None) for batch in batches]
+        rows: list[dict[str, float]] = []
+        device = learner.model.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)  # For LoRA's dropout.
+            for _ in range(config.update_epochs):
+                for batch, old in rng.sample(work, len(work)):
+                    row = learner.backward(batch, objective, old, moved=bool(rows))
+                    changing()
+                    if norms := self.optimizer.step(rate):
+                        row["grad_norm"] = norms.pop("policy")
+                        row |= {"critic_grad_norm": math.hypot(*norms.values())} if norms else {}
+                    rows.append(row)
+        return rows
+
+
+def _measured(
+    measure: Callable[[list[Sample]], Tensor], samples: Mapping[Key, Sample]
+) -> dict[Key, Floats]:
+    if not samples:
+        return {}
+    numbers = measure(list(samples.values())).cpu().double().numpy()
+    edges = np.cumsum([len(sample.logprobs) for sample in samples.values()])
+    return dict(zip(samples, np.split(numbers, edges[:-1]), strict=True))
+
+
+def _joined(parts: Mapping[Key, Floats]) -> Floats:
+    return np.concatenate(list(parts.values()))

@@ -16,6 +16,7 @@ from ramet.data.split import identity
 from ramet.data.tasks import scan_tasks
 from ramet.job import Job
 from ramet.plugins.envs import game_of
+from ramet.plugins.algorithm import check_algorithm, own_function
 from ramet.plugins.rewards import REWARDS
 from ramet.rewards.gold import gold_column
 from ramet.rewards.workers import cores
@@ -47,6 +48,9 @@ class _Check:
     def __init__(self, job: Job, display: Display, loop: Loop) -> None:
         self.job, self.display, self.loop = job, display, loop
         self.config, self.rules = job.config, job.rules()
+        check_algorithm(job.config)
+        for name in ("credit", "loss"):
+            own_function(job.config, name, job.objects.get(name))
         self.findings: dict[str, Finding] = {}
         self.prompt: str | None = None
 

@@ -31,6 +31,8 @@ def resumed_job(
     source: str | Path | None, options: Mapping[str, Any], run: bool | str | Path
 ) -> Job:
     """The stored run's options, under those of a TOML file and the flags."""
+    if source and Path(source).name == "config.toml" and Path(source).with_name("trees").is_dir():
+        source = Path(source).parent
     is_run = source and str(source) not in recipes() and Path(source).expanduser().is_dir()
     given = read_options(source) if source and not is_run else {}
     named = None if isinstance(run, bool) else run

@@ -31,7 +31,9 @@ def main() -> int:
         peaks.append(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
         seconds = statistics.fmean(row["seconds"] for row in rows)
         gap = max(row["logprob_gap"] for row in rows)
-        print(f"{label}: {seconds:.0f} s a step, {peaks[-1] / 1e9:.1f} GB, gap {gap:.1g}", flush=True)
+        print(
+            f"{label}: {seconds:.0f} s a step, {peaks[-1] / 1e9:.1f} GB, gap {gap:.1g}", flush=True
+        )
     return 0 if max(peaks) <= LIMIT else 1
 
 

@@ -14,7 +14,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--algorithms", nargs="+", default=list(PRESETS))
+    parser.add_argument(
+        "--algorithms", nargs="+", default=[name for name in PRESETS if name != "sft"]
+    )
     args = parser.parse_args()
 
     print("| Algorithm | Steps | Tokens sampled | Before | After | 95% interval | Seconds |")

@@ -15,7 +15,7 @@ class Scripted:
     def __init__(self, tokenizer, replies):
         self.tokenizer, self.replies, self.prompts = tokenizer, list(replies), []
 
-    async def sample(self, prompt_ids, params, stopped=None):
+    async def sample(self, prompt_ids, params, stopped=None, unlike=()):
         reply = self.replies[len(self.prompts) % len(self.replies)]
         self.prompts.append(list(prompt_ids))
         if isinstance(reply, str):

@@ -51,7 +51,7 @@ def assert_same_weights(first, second):
 @pytest.mark.parametrize(
     "extra",
     [
-        *(f"--algorithm {name}" for name in PRESETS),
+        *(f"--algorithm {name}" for name in PRESETS if name != "sft"),
         "--algorithm ppo --critic.separate --group-size 1 --tasks-per-step 16",
         "--algorithm ppo --credit bi-level-gae --kl 0.001",
         "--algorithm gspo --update-epochs 2 --mini-batches 2 --lr 0.005",
@@ -214,7 +214,7 @@ def test_bad_options_get_one_message_before_the_weights_load(
     (here / "coded").mkdir()
     coded = {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}
     (here / "coded/config.json").write_text(json.dumps(coded))
-    monkeypatch.delattr("ramet.sampler.load_model")
+    monkeypatch.delattr("ramet.samplers.local.load_model")
     assert message in command(f"train {flags} {extra}").refusal()
 
 

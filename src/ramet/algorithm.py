@@ -17,6 +17,7 @@ from ramet.learn.objective import Objective, try_out
 from ramet.learn.paths import Floats, Key, Path, less_kl, overlong
 from ramet.learn.schedule import Schedule
 from ramet.plugins.algorithm import WITH_CRITIC, own_function
+from ramet.search.ranking import best
 
 
 class Algorithm:
@@ -68,16 +69,20 @@ class Algorithm:
         kind, scope = config.advantage, config.normalize_by
         if self._own_credit:
             return _own_advantages(self._own_credit, paths, f"--credit {config.credit}")
+        if config.credit == "best":
+            return _of_the_best(paths, config.keep_best)
         if config.overlong:
             paths = [overlong(path, config.overlong, config.overlong_penalty) for path in paths]
-        if config.credit != "group":
+        if by_token := config.credit not in ("group", "tree"):
             totals = credit.normalized_totals(paths, kind, scope)
             paths = [path.totalling(total) for path, total in zip(paths, totals, strict=True)]
         paths = [less_kl(path, k1, kl) for path in paths]
-        if config.credit != "group":
+        if by_token:
             return gae.estimate(paths, self._estimator(), values, tails)
 
-        if config.rewards_at == "turn":
+        if config.credit == "tree":
+            each = credit.by_subtree(paths, kind, scope)
+        elif config.rewards_at == "turn":
             each = credit.by_turn(paths, kind, scope, config.discount)
         else:
             each = credit.by_episode(paths, kind, scope)
@@ -103,6 +108,18 @@ def make_schedule(config: Config, tasks: int) -> Schedule:
         decay=config.lr_decay or float(config.lr_schedule is not None),
         shape=config.lr_schedule or "linear",
     )
+
+
+def _of_the_best(paths: list[Path], keep: int) -> dict[Key, Floats]:
+    """1 for each token of a tree's best successes. The rest get no loss, and are not counted."""
+    trees = {path.keys[0][0]: path.tree for path in paths}
+    chosen = {(number, leaf) for number, tree in trees.items() for leaf in best(tree, keep)}
+    return {
+        key: np.ones_like(rewards)
+        for path in paths
+        if path.trained and path.keys[-1] in chosen
+        for key, rewards in zip(path.keys, path.rewards, strict=True)
+    }
 
 
 def _own_advantages(

@@ -33,8 +33,12 @@ def train(
 
     job = resumed_job(source, options, resume) if resume else Job.load(source, options)
     job, display = job.for_training(), Display(quiet)
-    rules = job.rules()
-    sets = training_sets(job, rules)
+    if job.config.conversations:
+        from ramet.conversations import conversation_sets
+
+        rules, sets = conversation_sets(job)
+    else:
+        sets = training_sets(job, rules := job.rules())
     from ramet import training
 
     return over_seeds(job, lambda seeded: training.train(seeded, rules, sets, display), display)
@@ -49,12 +53,42 @@ def evaluate(
     from ramet.seeds import over_seeds
     from ramet.sets import evaluation_set
 
+    if options.get("search", "independent") != "independent":
+        split = "all" if "data" in options else "held-out"
+        return sample(source, quiet=quiet, **{"split": split} | options)
     job, display = Job.load(source, options), Display(quiet)
     rules = job.rules()
     tasks = evaluation_set(job, rules, every_row="data" in options)
     from ramet import evaluation
 
     return over_seeds(job, lambda one: evaluation.evaluate(one, rules, tasks, display), display)
+
+
+def sample(
+    source: str | Path | None = None,
+    /,
+    *,
+    resume: bool | str | Path = False,
+    stored: str | Path | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Grow a tree for each task with `search`, write each out as it ends, and return the summary.
+
+    With `stored`, that run's trees are ranked again instead, and no model samples.
+    """
+    from ramet import sampling
+    from ramet.job import Job
+    from ramet.resuming import resumed_job
+    from ramet.runs.display import Display
+    from ramet.seeds import over_seeds
+
+    display = Display(quiet)
+    if stored:
+        return sampling.rank_again(Path(stored).expanduser(), source, options, display)
+    options = ({"split": "all"} if "data" in options else {}) | options
+    job = resumed_job(source, options, resume) if resume else Job.load(source, options)
+    return over_seeds(job, lambda seeded: sampling.sample(seeded, display), display)
 
 
 def ask(
@@ -119,7 +153,7 @@ def export(
 
     `checkpoint` is a step or "best". By default it is the run's newest weights.
     """
-    from ramet.exporting import export_model
+    from ramet.exports.model import export_model
 
     return export_model(
         Path(run).expanduser(),
@@ -129,6 +163,18 @@ def export(
         dtype=dtype,
         trust=trust_remote_code,
     )
+
+
+def export_data(
+    run: str | Path, /, out: str | Path, *, format: str, include_wrong: bool = False
+) -> dict[str, Any]:
+    """Write a run's trees as JSONL for another trainer.
+
+    `format` is sft, preferences, steps, swift-pairs or swift-mcts.
+    """
+    from ramet.exports.data import export_data
+
+    return export_data(Path(run).expanduser(), Path(out).expanduser(), format, include_wrong)
 
 
 def padded(trees: Iterable[Tree], pad_id: int) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from ramet.core.threads import Loop
 from ramet.data.split import identity
 from ramet.data.tasks import scan_tasks
 from ramet.job import Job
-from ramet.plugins.envs import game_of
 from ramet.plugins.algorithm import check_algorithm, own_function
+from ramet.plugins.envs import game_of
 from ramet.plugins.rewards import REWARDS
+from ramet.plugins.search import check_search
 from ramet.rewards.gold import gold_column
 from ramet.rewards.workers import cores
 from ramet.rollout.probe import reset_once, try_reply
@@ -49,6 +50,7 @@ class _Check:
         self.job, self.display, self.loop = job, display, loop
         self.config, self.rules = job.config, job.rules()
         check_algorithm(job.config)
+        check_search(job.config)
         for name in ("credit", "loss"):
             own_function(job.config, name, job.objects.get(name))
         self.findings: dict[str, Finding] = {}

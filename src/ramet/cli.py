@@ -21,6 +21,11 @@ _SCORING = (
     *("reward", "reward_options", "add_rewards", "penalty", "columns", "step_timeout"),
     *("db", "db_root", "match", "sql", "max_new_tokens"),
 )
+_EXPORTS = {
+    "model": {"out", "adapter", "checkpoint", "dtype", "trust_remote_code"},
+    "format": {"format", "out", "include_wrong"},
+    "tensors": {"tensors", "pad_id"},
+}
 
 
 def train(arguments: list[str]) -> None:
@@ -35,6 +40,15 @@ def evaluate(arguments: list[str]) -> None:
     """Measure a model on tasks."""
     about = "Measure a model on every row of --data, or else on the held-out tasks."
     _run_job(Parser("eval [RECIPE | run.toml | RUN]", about), arguments, ramet.evaluate)
+
+
+def sample(arguments: list[str]) -> None:
+    """Sample or search a tree for each task."""
+    parser = Parser("sample [RECIPE | run.toml | RUN]", "Grow and store a tree for each task.")
+    about = "Go on where this run stopped, or the one in --out."
+    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="RUN", help=about)
+    parser.add_argument("--stored", metavar="RUN", help="Rank its trees again, and sample nothing.")
+    _run_job(parser, arguments, ramet.sample)
 
 
 def ask(arguments: list[str]) -> None:
@@ -87,30 +101,39 @@ def check(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    """Write a run's model or adapter, or its episodes as padded tensors."""
+    """Write a run's model or adapter, or its episodes for another trainer."""
     parser = Parser("export RUN", "Write a run's model, its adapter, or its episodes.")
     add = parser.add_argument
-    add("source", type=Path, metavar="RUN", help="A run; for --tensors, also one file of trees.")
-    add("--out", metavar="DIR", help="By default, RUN/merged or RUN/adapter.")
+    add("source", type=Path, metavar="RUN", help="A run; for episodes, also one file of trees.")
+    add("--out", help="By default, RUN/merged, RUN/adapter or RUN/FORMAT.jsonl.")
     add("--adapter", action="store_true", help="Only the LoRA adapter, not merged into its base.")
     add("--checkpoint", metavar="STEP|best", help="By default, the newest weights.")
     add("--dtype", choices=["float32", "bfloat16"], help="By default, float32.")
     add("--trust-remote-code", action="store_true", help="Run the code that comes with the model.")
-    add("--tensors", type=Path, metavar="FILE", help="Write the episodes, as padded safetensors.")
+    add("--format", help="Episodes as JSONL: sft, preferences, steps, swift-pairs or swift-mcts.")
+    add("--include-wrong", action="store_true", help="For sft: the best episodes, right or not.")
+    add("--tensors", type=Path, metavar="FILE", help="Episodes as padded safetensors.")
     add("--pad-id", type=int, metavar="ID", help="For --tensors. By default, the tokenizer's.")
     args = parser.read(arguments)[0]
-    names = ("out", "adapter", "checkpoint", "dtype", "trust_remote_code")
-    options = {name: value for name in names if (value := vars(args)[name])}
-    if not args.tensors:
-        made = _run(args.json, lambda: ramet.export(args.source, **options))
-        _say(f"The {made['kind']} of step {made['step']} is in {made['out']}", "none")
-        return
-    if options:
-        raise InputError(f"--{next(iter(options)).replace('_', '-')} is for models, not --tensors")
-    from ramet.tensors import export_tensors
+    kind = "tensors" if args.tensors else "format" if args.format else "model"
+    given = {k: v for k, v in vars(args).items() if v and k not in ("source", "json")}
+    if odd := sorted(given.keys() - _EXPORTS[kind]):
+        what = "a model" if kind == "model" else f"--{kind}"
+        raise InputError(f"--{odd[0].replace('_', '-')} does not go with {what}")
 
-    made = _run(args.json, lambda: export_tensors(args.source, args.tensors, args.pad_id))
-    _say(f"{made['rows']:,} rows of {made['width']:,} tokens are in {made['out']}", "none")
+    if kind == "model":
+        made = _run(args.json, lambda: ramet.export(args.source, **given))
+        _say(f"The {made['kind']} of step {made['step']} is in {made['out']}", "none")
+    elif kind == "format":
+        folder = args.source if args.source.is_dir() else Path()
+        given.setdefault("out", folder / f"{args.format}.jsonl")
+        made = _run(args.json, lambda: ramet.export_data(args.source, **given))
+        _say(f"{made['rows']:,} rows from {made['trees']:,} trees are in {made['out']}", "none")
+    else:
+        from ramet.exports.tensors import export_tensors
+
+        made = _run(args.json, lambda: export_tensors(args.source, args.tensors, args.pad_id))
+        _say(f"{made['rows']:,} rows of {made['width']:,} tokens are in {made['out']}", "none")
 
 
 def list_recipes(arguments: list[str]) -> None:
@@ -131,6 +154,7 @@ def list_recipes(arguments: list[str]) -> None:
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train,
     "eval": evaluate,
+    "sample": sample,
     "ask": ask,
     "score": score,
     "check": check,
@@ -184,7 +208,7 @@ def _run_job(
     parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
     parser.add_options()
     args, options = parser.read(arguments)
-    options |= {"resume": args.resume} if "resume" in args else {}
+    options |= {name: vars(args)[name] for name in ("resume", "stored") if name in args}
     return _run(args.json, lambda: run(args.source, **options))
 
 

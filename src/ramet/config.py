@@ -10,9 +10,10 @@ from ramet.presets import canonical
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Whole = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Algorithm = Annotated[
-    Literal["grpo", "dr-grpo", "dapo", "rloo", "reinforce++", "gspo", "cispo", "ppo"],
+    Literal["grpo", "dr-grpo", "dapo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "sft"],
     BeforeValidator(canonical),
 ]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -53,7 +54,7 @@ class Sql(Section):
     """Show only these tables."""
     notes: dict[str, str] = {}
     """Notes shown with the schema, by table, table.column, or * for the whole database."""
-    sample_values: Annotated[int, Field(ge=0)] = 0
+    sample_values: Whole = 0
     """Example values shown for each column."""
     descriptions: bool = True
     """Show BIRD's column descriptions where the database has them."""
@@ -66,7 +67,7 @@ class Penalty(Section):
 
     length: NonNegative = 0.0
     """For an episode that uses all of its tokens; a shorter one loses less, in proportion."""
-    free_tokens: Annotated[int, Field(ge=0)] = 0
+    free_tokens: Whole = 0
     """Tokens an episode that cost nothing."""
     format: NonNegative = 0.0
     """For a reply that is not one <think> block and then one <answer> block."""
@@ -91,6 +92,81 @@ class Critic(Section):
     """How far one step's updates are paid for moving a value."""
     bootstrap: bool = False
     """Where a limit cut an episode off and nothing scored that, go on with the critic's value."""
+
+
+class Mcts(Section):
+    """Monte Carlo tree search. A limit of 0 is off."""
+
+    children: Count = 4
+    """Steps drawn in one expansion."""
+    exploration: NonNegative = 0.5
+    """Weight of the bonus for few visits."""
+    alpha: Share = 0.0
+    """Weight of the process reward in a node's worth. The outcome has the rest."""
+    playout_depth: Whole = 5
+    """Greedy steps that each new child is played on for."""
+    playout_from: Count = 3
+    """The depth at which children begin to get playouts."""
+    playout_tokens: Count | None = None
+    """Most tokens in one playout."""
+    iterations: Count = 100
+    """Stop after this many expansions."""
+    terminals: Whole = 16
+    """Stop once this many children have ended their episodes."""
+    successes: Whole = 0
+    """Stop once this many children or playouts have succeeded."""
+    lopsided: NonNegative = 4.0
+    """Stop when right and wrong playouts are this many to one, and twice the children in all."""
+
+
+class Beam(Section):
+    """Step-wise beam search."""
+
+    width: Count = 4
+    """Beams kept at each depth. The search stops once as many episodes have ended."""
+    children: Count = 4
+    """Steps drawn for each beam."""
+
+
+class Branch(Section):
+    """Episodes that fork from each other, until there are --group-size."""
+
+    roots: Count | None = None
+    """Episodes played from the start. By default, half of the group."""
+    at: Literal["turns", "tokens"] | None = None
+    """After random turns, or at the least certain tokens. By default, turns if there are any."""
+
+
+class Api(Section):
+    """The client of a chat API."""
+
+    key_variable: str = "OPENAI_API_KEY"
+    """The environment variable that holds the key."""
+    concurrency: Count = 32
+    """Requests at once."""
+    retries: Whole = 5
+    """Of a request that meets a rate limit, a server's fault or a broken connection."""
+    timeout: Positive = 600.0
+    """Seconds a request."""
+
+
+class Judge(Section):
+    """Rewards from a model: classifier:NAME, steps:NAME or judge:NAME."""
+
+    threshold: Share = 0.5
+    """Its score is from 0 to 1, and this much counts as success."""
+    batch_size: Count = 16
+    """Conversations that a classifier reads at once."""
+    step_token: Annotated[str, Field(min_length=1)] = "\n"
+    """What a step-scoring model was trained to see after each step. By default, a newline."""
+    prompt: str | None = None
+    """For a judge, with {conversation}, {question}, {reply} or a column. Ask for 'Score: N'."""
+    max_tokens: Count = 1024
+    """Of a judge's reply."""
+    base_url: str | None = None
+    """A judge's server, if it is not that of --base-url."""
+    key_variable: str | None = None
+    """The variable that holds its key, if it is not that of --api.key-variable."""
 
 
 class Variant(Section):
@@ -145,12 +221,13 @@ class Config(Section):
     """bandit, countdown, frozen-lake, sokoban, sudoku, math-retry, gsm8k, math, sql, gym:ID,
     module:name or file.py:name. Without one, a task is a single turn."""
     reward: str | None = None
-    """gsm8k, math, ifeval, sql, reasoning-gym, module:name or file.py:name."""
+    """gsm8k, math, ifeval, sql, reasoning-gym, classifier:NAME, judge:NAME, module:name or
+    file.py:name."""
     out: str | None = None
     """The run's folder. By default, runs/NAME-DATE-TIME."""
-    save_every: Annotated[int, Field(ge=0)] = 50
+    save_every: Whole = 50
     """Steps between checkpoints, or 0. One is also written when an epoch or the run ends."""
-    keep_checkpoints: Annotated[int, Field(ge=0)] = 2
+    keep_checkpoints: Whole = 2
     """How many of the newest are kept. With 0 none is written, and the run cannot be resumed."""
     seed: int = 0
     """Decides the order of tasks and every sample."""
@@ -169,7 +246,7 @@ class Config(Section):
     """Your file's names for ramet's columns, as prompt=Frage answer=Antwort."""
     generated_tasks: Count = 2000
     """How many levels or problems are made, where they are not read from a file."""
-    task_seed: Annotated[int, Field(ge=0)] = 0
+    task_seed: Whole = 0
     """Decides which those are."""
     data_options: dict[str, Any] = {}
     """Settings of a reasoning-gym data set."""
@@ -234,6 +311,35 @@ class Config(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Draw only from the likeliest tokens that make up this much probability."""
 
+    search: Literal["independent", "best-of-n", "majority", "mcts", "beam", "branch"] = (
+        "independent"
+    )
+    """How a task's tree is grown."""
+    token_budget: Count | None = None
+    """Most tokens sampled for one task, playouts included."""
+    step_separator: Annotated[str, Field(min_length=1)] | None = None
+    """Text that ends a reasoning step, so that MCTS or a beam can branch within a reply."""
+    final_answer: str | None = None
+    """file.py:name of a function that says whether a reply so far holds its final answer."""
+    distinct: bool = True
+    """Draw a node's children without replacement, where the engine can."""
+    process_reward: str | None = None
+    """Scores each step: file.py:name, classifier:NAME, steps:NAME or judge:NAME."""
+    process_threshold: float | None = None
+    """A step that scores less is not gone on from."""
+    rank_by: str | None = None
+    """A reward of the same kinds, by which episodes are picked in place of the task's own."""
+    vote_on: str | None = None
+    """file.py:name of a function from a reply to the answer that it votes for."""
+    keep_best: Count = 1
+    """Episodes of a task that are kept, for export and for supervised training."""
+    drop_easy: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Keep none of a task where at least this share of the episodes succeed."""
+    split: Literal["training", "held-out", "all"] | None = None
+    """The tasks of `ramet sample`. By default all with --data, and else those of training."""
+    range: str | None = None
+    """Only these of them, as 0:1000, counted from 0 and without the last."""
+
     steps: Count | None = None
     """Training ends at the first of its limits. With none, after one epoch."""
     epochs: Count | None = None
@@ -246,11 +352,11 @@ class Config(Section):
     """Tasks in one step."""
     group_size: Count = 8
     """Episodes of each task."""
-    search: Literal["independent"] = "independent"
-    """How a task's tree is grown."""
+    conversations: str | None = None
+    """For --algorithm sft: a file of conversations to train on, or a run of `ramet sample`."""
     lr: NonNegative = 1e-5
     """AdamW's learning rate."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_steps: Whole = 0
     """The learning rate rises to its peak over this many steps."""
     lr_decay: Share = 0.0
     """Over this last share of training, the learning rate falls to zero."""
@@ -266,7 +372,7 @@ class Config(Section):
     algorithm: Algorithm = "grpo"
     """A preset of the options below."""
     credit: str = "group"
-    """group, returns, gae, bi-level-gae, module:name or file.py:name."""
+    """group, tree, returns, gae, bi-level-gae, best, module:name or file.py:name."""
     advantage: Literal["standardized", "centered", "leave-one-out", "asymmetric-clip", "none"] = (
         "standardized"
     )
@@ -291,14 +397,14 @@ class Config(Section):
     """Over this last share of --max-new-tokens, a reply loses more and more of its reward."""
     overlong_penalty: NonNegative = 1.0
     """What it loses at the limit."""
-    dynamic_sampling: Annotated[int, Field(ge=0)] = 0
+    dynamic_sampling: Whole = 0
     """Replace groups whose rewards are all equal, in up to this many more rounds of sampling."""
     keep_groups: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Train on only this share of the groups: those whose rewards spread the most."""
     keep_spread: Annotated[float, Field(gt=0, le=1)] | None = None
     """Train on only the fewest groups that hold this share of the summed spread."""
     loss: str = "clipped"
-    """clipped, gspo, rloo, cispo, module:name or file.py:name."""
+    """clipped, gspo, rloo, cispo, likelihood, module:name or file.py:name."""
     loss_average: Literal["token", "sequence", "constant"] = "token"
     """Over all tokens; within each episode first; or over the most tokens that there could be."""
     clip: Positive = 0.2
@@ -333,8 +439,10 @@ class Config(Section):
     adapter: str | None = None
     """A LoRA adapter to start from, and to go on training."""
 
-    engine: Literal["local"] = "local"
-    """What samples."""
+    engine: Literal["local", "openai"] = "local"
+    """What samples: a model in this process, or an OpenAI-compatible chat API."""
+    base_url: str | None = None
+    """That API's address, as http://localhost:8000/v1. By default, OpenAI's."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -346,12 +454,24 @@ class Config(Section):
     """Compute each layer again in the backward pass, for less memory and a third more work."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model."""
+    episodes_at_once: Count = 512
+    """Most that are played side by side."""
     kv_cache_mb: Count = 2048
     """Most memory for the sampler's keys and values."""
     deterministic: bool = False
     """Repeat a run bit for bit on the same machine. Batches then wait for slow environments."""
 
     critic: Critic = Critic()
+    mcts: Mcts = Mcts()
+    beam: Beam = Beam()
+    branch: Branch = Branch()
+    judge: Judge = Judge()
+    api: Api = Api()
     sql: Sql = Sql()
     penalty: Penalty = Penalty()
     evaluation: Evaluation = Evaluation()
+
+    @property
+    def turns_shown(self) -> int | None:
+        """`history` as a number, or `None` for all."""
+        return self.history if isinstance(self.history, int) else {"none": 0}.get(self.history)

@@ -11,12 +11,13 @@ from ramet.core.tree import Episode, Tree
 from ramet.envs.games.baselines import baselines
 from ramet.job import Job
 from ramet.plugins.envs import game_of
-from ramet.rollout.episode import Rules
+from ramet.rollout.rules import Rules
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder, check_free
 from ramet.runs.health import Failures
 from ramet.runs.stats import summarize
-from ramet.sampler import Sampler
+from ramet.samplers import open_sampler
+from ramet.samplers.sampler import Sampler
 from ramet.settings import dump_config
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dic
     check_free(job.config.out)
     name, text = f"eval-{job.name}", dump_config(job.config)
     with (
-        Sampler(job, rules, tasks) as sampler,
+        open_sampler(job.config, rules, tasks) as sampler,
         closing(RunFolder.create(job.config.out, name, text)) as run,
     ):
         display.say(f"{sampler}; {len(tasks):,} tasks")
@@ -51,7 +52,7 @@ def ask(job: Job, question: str, data: dict[str, Any]) -> Episode:
         raise InputError("the question is empty")
     task = Task("question", question, data, origin="the question")
     job = job.changed(evaluation=job.config.evaluation.model_copy(update={"samples": 1}))
-    with Sampler(job, job.rules(scored=False), [task]) as sampler:
+    with open_sampler(job.config, job.rules(scored=False), [task]) as sampler:
         (episode,) = sampler.for_evaluation([task], lambda tree: None)[0].episodes()
     if episode.error:
         raise InputError(episode.error)

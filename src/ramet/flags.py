@@ -16,6 +16,7 @@ _HEADINGS = {
     "model": "the run",
     "eval_data": "tasks, environment and reward",
     "system": "episodes",
+    "search": "search",
     "steps": "training",
     "algorithm": "the algorithm",
     "lora_rank": "LoRA",
@@ -23,7 +24,16 @@ _HEADINGS = {
 }
 """The option that opens each part of the help."""
 
-_TEXT = ("system", "prefill", "first_prefill", "stop", "sql.prompt")
+_TEXT = (
+    "system",
+    "prefill",
+    "first_prefill",
+    "stop",
+    "step_separator",
+    "sql.prompt",
+    "judge.prompt",
+    "judge.step_token",
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,7 +78,7 @@ class Parser(argparse.ArgumentParser):
 
     def _add(self, group: Any, key: str, field: Any) -> None:
         flag, kind = f"--{key.replace('_', '-')}", get_origin(field.annotation)
-        shown = field.default not in (None, "", (), {}) or field.default == 0
+        shown = field.default not in (None, "", "\n", (), {}) or field.default == 0
         default = f" [{field.default}]" if shown and field.annotation is not bool else ""
         spec: dict[str, Any] = {"metavar": key.rpartition(".")[2].rpartition("_")[2].upper()}
         convert: Callable[[Any], Any] = _unescaped if key in _TEXT else _as_given

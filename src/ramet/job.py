@@ -21,13 +21,13 @@ from ramet.plugins.envs import BUILT_IN, GAMES, ON_PROMPTS, default_turns, game_
 from ramet.plugins.rewards import REWARDS, make_reward
 from ramet.plugins.user_code import IN_MEMORY, name_of
 from ramet.presets import PRESETS
-from ramet.rollout.episode import Rules
+from ramet.rollout.rules import Rules
 from ramet.runs.folder import check_free
-from ramet.settings import layered, read_options
+from ramet.settings import CODE, layered, read_options
 from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
 
-_OBJECTS = ("data", "eval_data", "env", "reward", "credit", "loss")
+_OBJECTS = ("data", "eval_data", "conversations", *CODE)
 _OWN_ENV_TIMEOUT = 120.0
 
 
@@ -73,6 +73,10 @@ class Job:
         return self.config.env is None or self.config.env in ON_PROMPTS
 
     @property
+    def has_reward(self) -> bool:
+        return bool(self.config.reward or self.config.mix or self.config.env not in (None, "tools"))
+
+    @property
     def with_database(self) -> Config:
         """The shop's database is made on demand, so a stored config never names its path."""
         if self.config.data == "shop" and not self.config.db:
@@ -83,7 +87,7 @@ class Job:
         if self.variants:
             return Rules(variants={n: job.rules(scored=scored) for n, job in self.variants.items()})
         config = self.with_database
-        if scored and not config.reward and config.env in (None, "tools"):
+        if scored and not self.has_reward:
             names = ", ".join(REWARDS)
             raise InputError(f"give a --reward ({names} or file.py:name), or an --env that pays")
         env = make_env(config, self.objects.get("env"), self.objects.get("tools"))
@@ -143,7 +147,12 @@ class Job:
         if not self.resume:
             check_free(config.out)
         check_algorithm(config)
-        if config.temperature == 0 or config.top_k == 1:
+        if config.engine != "local":
+            raise InputError(
+                "a hosted model's replies have no token ids, so it cannot be trained. To learn "
+                "from it, give a run of `ramet sample` to --algorithm sft --conversations"
+            )
+        if (config.temperature == 0 or config.top_k == 1) and config.credit != "best":
             raise InputError(
                 "greedy samples have no policy gradient: raise --temperature or --top-k"
             )

@@ -27,6 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "update_epochs": 2,
         "mini_batches": 2,
     },
+    "sft": {"credit": "best", "loss": "likelihood"},
 }
 
 

@@ -12,10 +12,10 @@ from ramet.core.threads import Loop
 from ramet.data.text import open_text
 from ramet.model.load import configured_end_ids, context_limit, load_tokenizer
 from ramet.model.source import Source
-from ramet.rollout.episode import Rules
 from ramet.rollout.policy import ContextFull
 from ramet.rollout.probe import reset_once
 from ramet.rollout.renderer import Renderer
+from ramet.rollout.rules import Rules
 
 _LONGEST_TOKEN = 256
 

@@ -112,7 +112,9 @@ class Record:
         stats, at = summarize(trees), self.progress
         at.advance(metrics["seconds"], stats["tokens_sampled"], len(trees))
         del stats["success_interval"]
-        if self.config.mix:
+        if self.config.conversations:
+            stats |= dict.fromkeys(("reward", "success", "solved"))  # Nothing was played.
+        elif self.config.mix:
             stats["by_env"] = summarize(trees, [ENV])["by"][ENV]
         varied = sum(spread(tree) > 0 for tree in trees)
         row = {"step": at.step, **stats, **metrics, "tokens_flat": sum(map(flat_tokens, trees))}
@@ -124,11 +126,11 @@ class Record:
         self.summary |= {key: row[key] for key in ("reward", "success")}
         self.summary |= {"updates_skipped": skipped}
 
-        note = self.display.step(row, schedule.seconds_left(at))
+        supervised = self.config.credit == "best"
+        note = self.display.step(row, schedule.seconds_left(at), loss=supervised)
         rewards = {e.score.value for tree in trees for e in tree.episodes() if e.score}
-        self._signal.note(
-            trees, varied if compares_within_groups(self.config) else len(rewards) - 1
-        )
+        signal = varied if compares_within_groups(self.config) else len(rewards) > 1
+        self._signal.note(trees, bool(row["updates"] if supervised else signal))
         self._collapse.note(row)
         if row["updates_skipped"]:
             log.warning("Step %d had a gradient that was not finite, and skipped it.", at.step)
@@ -167,7 +169,7 @@ class Record:
         say(f"\n{steps} steps in {clock(summary['seconds'])}{ended}.{outcome}", "bold")
         if best := summary.get("best"):
             say(f"The best model, from step {best['step']}, is in {checkpoints.BEST}.")
-        asks = self.sets.training[0].messages and not self.config.mix
+        asks = (self.sets.held_out or self.sets.training)[0].messages and not self.config.mix
         command = f'ask {self.run.path} "your question"' if asks else f"eval {self.run.path}"
         say(f"Try the model: ramet {command}")
         return summary

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +24,8 @@ MAY_CHANGE = (
     *("steps", "epochs", "minutes", "total_tokens", "save_every", "keep_checkpoints"),
     *("evaluation.every", "evaluation.patience", "step_timeout", "trust_remote_code"),
     *("device", "dtype", "micro_batch_tokens", "activation_checkpointing", "kv_cache_mb"),
+    *("episodes_at_once", "base_url", "api.key_variable", "api.concurrency", "api.retries"),
+    "api.timeout",
 )
 
 
@@ -40,7 +42,7 @@ def resumed_job(
         raise InputError(f"--resume {named}: there is no such run")
     out = named or options.get("out") or given.get("out") or (source if is_run else None)
     if not out:
-        raise InputError("--resume needs the run: ramet train RUN --resume, or give its --out")
+        raise InputError("--resume needs the run: give its folder, as --resume RUN")
     folder = Path(out).expanduser()
     if Path(options.get("out") or out).expanduser().resolve() != folder.resolve():
         raise InputError(f"--resume {named} goes on in that folder, so leave out --out")
@@ -69,13 +71,13 @@ def claimed(job: Job, sets: Sets) -> Iterator[tuple[Job, RunFolder | None, Check
     with closing(RunFolder(path).lock()) as run:
         stored = load_config(path / "config.toml")
         job = job.changed(date=stored.date)
-        _check_same(stored, job.config, path)
+        check_same(stored, job.config, f"train {path}")
         if checkpoint := newest_whole(run):
             if checkpoint.state["tasks"] != fingerprint(sets):
                 raise InputError(f"the tasks are no longer those that {path} was started with")
             if (steps := job.config.steps) and steps < checkpoint.step:
                 raise InputError(f"--steps is {steps}, but {path} is at step {checkpoint.step}")
-        elif (path / "model").exists() or (path / "trees/eval.jsonl").exists():
+        elif any((path / n).exists() for n in ("model", "trees/eval.jsonl", "trees/samples.jsonl")):
             raise InputError(f"{path} has no checkpoint; `ramet train {path}` starts a new run")
         else:
             log.warning("%s has no checkpoint yet, so the run starts from its first step.", path)
@@ -90,17 +92,17 @@ def fingerprint(sets: Sets) -> str:
     return digest.hexdigest()[:16]
 
 
-def _check_same(stored: Config, config: Config, path: Path) -> None:
+def check_same(stored: Config, config: Config, command: str, free: Collection[str] = ()) -> None:
     was, now = (_flat(tomllib.loads(dump_config(each))) for each in (stored, config))
     changes = [
         f"--{key.replace('_', '-')} (it was {was.get(key)!r:.60}, and is now {now.get(key)!r:.60})"
         for key in was | now
-        if was.get(key) != now.get(key) and key not in MAY_CHANGE
+        if was.get(key) != now.get(key) and key not in (*MAY_CHANGE, *free)
     ]
     if changes:
         raise InputError(
             f"a resumed run cannot change {' or '.join(changes[:4])}. To go on as before: "
-            f"ramet train {path} --resume. Without --resume, that starts a new run from its model"
+            f"ramet {command} --resume. Without --resume, that starts a new run from this one"
         )
 
 

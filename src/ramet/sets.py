@@ -2,15 +2,17 @@
 
 import itertools
 import logging
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from ramet.config import Evaluation
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.task import Task
 from ramet.data.split import hold_out, identity
 from ramet.job import Job
-from ramet.rollout.episode import Rules
+from ramet.rollout.rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,24 @@ def evaluation_set(job: Job, rules: Rules, *, every_row: bool) -> list[Task]:
     tasks = screen.sound(held_out or training, job.config.limit)
     screen.report("are left out", fatal=not tasks)
     return tasks
+
+
+def sampling_set(job: Job, rules: Rules) -> list[Task]:
+    """`split`, then `range`, then `limit`. With every row, a broken task is kept, and fails."""
+    config, screen = job.config, _Screen(rules)
+    if config.split == "all":
+        tasks = job.tasks("data")
+    else:
+        whole = training_sets(job.changed(limit=None, evaluation=Evaluation()), rules)
+        tasks = whole.held_out if config.split == "held-out" else whole.training
+    if not (bounds := re.fullmatch(r"(\d{0,15}):(\d{0,15})", config.range or ":")):
+        raise InputError(f"--range {config.range}: write START:STOP, as 0:1000 or 1000:")
+    start, stop = (int(bound) if bound else None for bound in bounds.groups())
+    if not (chosen := tasks[start:stop][: config.limit]):
+        asked = f"--range {config.range}" if config.range else f"--split {config.split}"
+        raise InputError(f"{asked} holds no task: there are {len(tasks):,}")
+    screen.report("count as failed", fatal=len(screen.sound(chosen)) < len(chosen) / 2)
+    return chosen
 
 
 class _Screen:

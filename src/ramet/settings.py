@@ -16,9 +16,20 @@ from ramet.presets import PRESETS, canonical
 
 RECIPES = Path(__file__).with_name("recipes")
 
-_PATHS = ("model", "adapter", "data", "eval_data", "db", "db_root", "corpus", "chat_template")
+_PATHS = (
+    "model",
+    "adapter",
+    "data",
+    "eval_data",
+    "conversations",
+    "db",
+    "db_root",
+    "corpus",
+    "chat_template",
+)
 _GENERATED = ("shop", "word-problems")
-_CODE = ("env", "reward", "credit", "loss")
+CODE = ("env", "reward", "credit", "loss", "process_reward", "rank_by", "final_answer", "vote_on")
+_FORKING = ("mcts", "beam", "branch")
 
 
 def recipes() -> dict[str, str]:
@@ -88,7 +99,7 @@ def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
 def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     # Options written for one environment or reward mean nothing to another.
-    for name in _CODE:
+    for name in CODE:
         if name in top and top[name] != base.get(name):
             merged.pop(f"{name}_options", None)
     # A mix is replaced whole, and it and a single environment replace each other.
@@ -104,6 +115,10 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     if (new := canonical(top.get("algorithm", old))) != old:
         merged = {key: value for key, value in merged.items() if key not in PRESETS.get(old, {})}
         merged |= PRESETS.get(str(new), {})
+    # Episodes that fork from each other get credit step by step, unless the credit is named.
+    search = top.get("search", was := base.get("search", "independent"))
+    if (search, new) != (was, old) and merged.get("credit", "group") in ("group", "tree"):
+        merged["credit"] = "tree" if search in _FORKING else "group"
     return _overlaid(merged, top)
 
 
@@ -133,14 +148,17 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make absolute each path that exists under `folder`. Anything else is a name, and stays."""
 
     def absolute(value: str, is_code: bool) -> str:
+        if is_code and value.startswith(("classifier:", "steps:")):
+            kind, _, model = value.partition(":")
+            return f"{kind}:{absolute(model, False)}"
         file, colon, name = value.rpartition(":") if is_code else (value, "", "")
         path = folder / Path(file).expanduser()
         return f"{path.resolve()}{colon}{name}" if file and path.exists() else value
 
     anchored = dict(values)
-    for key in (*_PATHS, *_CODE):
+    for key in (*_PATHS, *CODE):
         if isinstance(value := values.get(key), str) and value not in _GENERATED:
-            anchored[key] = absolute(value, key in _CODE)
+            anchored[key] = absolute(value, key in CODE)
     for key in ("add_rewards", "mix"):
         if weights := values.get(key):
             anchored[key] = {absolute(spec, True): weight for spec, weight in weights.items()}

@@ -27,14 +27,18 @@ from ramet.model.load import load_model
 from ramet.model.lora import Lora
 from ramet.model.source import Source
 from ramet.model.value import Critic
-from ramet.sampler import Sampler
+from ramet.samplers.local import LocalSampler
 
 
 class Trainer:
     """It shares the policy's weights with `sampler`."""
 
     def __init__(
-        self, algorithm: Algorithm, sampler: Sampler, lora: Lora | None, separate: Source | None
+        self,
+        algorithm: Algorithm,
+        sampler: LocalSampler,
+        lora: Lora | None,
+        separate: Source | None,
     ) -> None:
         self.algorithm, self.sampler = algorithm, sampler
         self.config = config = algorithm.config
@@ -74,7 +78,7 @@ class Trainer:
         metrics = dict.fromkeys(("loss", "grad_norm", "clip_share", "update_kl")) | metrics
         return metrics | {
             # After the first update, the weights are no longer the sampler's.
-            "logprob_gap": rows[0]["logprob_gap"] if rows else None,
+            "logprob_gap": rows[0]["logprob_gap"] if rows and config.credit != "best" else None,
             "updates": sum("grad_norm" in row for row in rows),
             "updates_skipped": sum("grad_norm" not in row for row in rows),
             "groups_trained": len(trees),
@@ -87,6 +91,9 @@ class Trainer:
         paths = paths_of(trees, mask_truncated=config.mask_truncated)
         scored = {key for path in paths for key in path.keys}
         samples = {key: sample for key, sample in samples_of(trees).items() if key in scored}
+        if config.credit == "best":
+            # The likelihood of a path is the same whether it was drawn, picked greedily or written.
+            samples = {k: replace(s, temperature=1.0, candidates=None) for k, s in samples.items()}
         drawn = {key: sample for key, sample in samples.items() if sample.temperature}
         metrics: dict[str, Any] = {"kl": None, "explained_variance": None}
 
@@ -96,9 +103,10 @@ class Trainer:
             with self.reference.in_place():
                 reference = _measured(learner.logprobs, drawn)
             policy = {key: np.array(sample.logprobs) for key, sample in drawn.items()}
-            if config.kl_in == "reward":
-                # Normalising could blow the sampler's rounding up into whole advantages.
+            # Normalising could blow the sampler's rounding up into whole advantages.
+            if config.kl_in == "reward" or config.credit == "best":
                 policy = _measured(learner.logprobs, drawn)
+            if config.kl_in == "reward":
                 k1 = {key: policy[key] - reference[key] for key in drawn}
             divergence = k3(*(torch.from_numpy(_joined(each)) for each in (policy, reference)))
             metrics |= {"kl": float(divergence.mean()), "kl_weight": kl}

@@ -11,7 +11,7 @@ from ramet.evaluation import measure
 from ramet.runs.checkpoints import BEST
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder
-from ramet.sampler import Sampler
+from ramet.samplers.sampler import Sampler
 from ramet.sets import Sets
 
 

@@ -9,9 +9,10 @@ from scripted import Scripted, played
 from ramet import Env, Score, Step, Task
 from ramet.core.sampling import Sampling
 from ramet.learn.batch import make_batch, samples_of
-from ramet.rollout.episode import Rules, independent
+from ramet.rollout.episode import independent
 from ramet.rollout.policy import Policy
 from ramet.rollout.renderer import Renderer
+from ramet.rollout.rules import Rules
 
 TOKENIZER = tiny.tokenizer(pad_token="<|im_end|>")
 END, TEXT_END = TOKENIZER.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])

@@ -17,9 +17,10 @@ from ramet.engines.local import LocalEngine
 from ramet.learn.batch import samples_of
 from ramet.learn.learner import Learner
 from ramet.model.model import Model
-from ramet.rollout.episode import Rules, independent, play
+from ramet.rollout.episode import independent, play
 from ramet.rollout.policy import Policy
 from ramet.rollout.renderer import Renderer
+from ramet.rollout.rules import Rules
 
 TOKENIZER = tiny.tokenizer()
 

@@ -14,8 +14,8 @@ from scripted import played
 
 from ramet import Env, Step, Task
 from ramet.envs import ToolEnv
-from ramet.rollout.episode import Rules
 from ramet.rollout.renderer import Renderer
+from ramet.rollout.rules import Rules
 
 DAY = datetime.date(2001, 2, 3)
 # Each template, and the token with which its model ends a turn.

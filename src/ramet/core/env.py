@@ -33,7 +33,8 @@ class Env(Protocol):
     """One instance plays one episode. Each method may be `def` or `async def`.
 
     It may also have `close()`, called however the episode ends; `tidy(text)`, which mends a reply
-    before `step` sees it; `choices()`, the replies allowed now under `--legal-only`; and `fork()`.
+    before `step` sees it; `choices()`, the replies allowed now under `--legal-only`; and, for a
+    search, `fork()` and `state_key()`, which is equal for states that have the same future.
     """
 
     def reset(self, task: Task, seed: int) -> Observation | Awaitable[Observation]:

@@ -18,6 +18,8 @@ class Sampling:
     seed: int = 0
     choices: tuple[tuple[int, ...], ...] = ()
     """If there are any, the reply is one of these. None is the start of another."""
+    distinct: bool = False
+    """It was drawn without replacement, so not with the log-probabilities that it records."""
 
     @property
     def greedy(self) -> bool:

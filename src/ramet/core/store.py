@@ -42,11 +42,12 @@ def dump_tree(tree: Tree) -> str:
     messages = tree.task.prompt if tree.task.is_text else tree.task.messages
     task = {"id": tree.task.id, "messages": messages, "data": tree.task.data}
     record = {"format": FORMAT, "task": task, "turns": records}
+    record |= {"search": tree.search} if tree.search else {}
     return json.dumps(record, separators=(",", ":"), default=str)
 
 
 def load_tree(record: dict[str, Any]) -> Tree:
-    tree = Tree(Task(**record["task"]))
+    tree = Tree(Task(**record["task"]), search=record.get("search", {}))
     opening: dict[str, Any] = {}
     for fields in record["turns"]:
         if fields["parent"] is None:
@@ -81,3 +82,12 @@ def read_trees(path: str | Path) -> Iterator[Tree]:
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 if line.endswith("\n"):
                     raise InputError(f"{path}, line {number}: not a tree ({error})") from error
+
+
+def learnable_trees(source: Path) -> Iterator[Tree]:
+    """One file's trees, or those that a run sampled or trained on, and never its evaluations'."""
+    files = sorted([*source.glob("trees/samples.jsonl"), *source.glob("trees/step-*.jsonl")])
+    if source.is_dir() and not files:
+        raise InputError(f"{source} has no trees from `ramet sample` or from training")
+    for file in files or [source]:
+        yield from read_trees(file)

@@ -5,16 +5,16 @@ Invariant: `sequence(parent)[:keep] + context_ids` is exactly what the engine sa
 for compute.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from ramet.core.message import Message, split_reasoning
 from ramet.core.sampling import Sampling
 from ramet.core.score import Score
 from ramet.core.task import Task
 
-Finish: TypeAlias = Literal["end", "stop", "length"]
+Finish: TypeAlias = Literal["end", "stop", "length", "pause"]
 Status: TypeAlias = Literal["open", "done", "truncated", "failed"]
 
 
@@ -45,6 +45,9 @@ class Turn:
     version: int = 0
     """How many training steps the weights had taken."""
     finish: Finish = "end"
+    """After a `pause` the reply goes on in each child, and `message` has only this turn's part."""
+    hosted_tokens: int = 0
+    """How many tokens a hosted model says that it sampled. Such a turn has no ids."""
 
     reward: float = 0.0
     """What the environment paid for this step."""
@@ -57,6 +60,54 @@ class Turn:
     score: Score | None = None
     """The whole episode's score, on its last turn. A failed episode has none."""
     error: str = ""
+    search: dict[str, Any] = field(default_factory=dict)
+    """What a search knew of this turn, such as its visits and value."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.sampled_ids) + self.hosted_tokens
+
+    @property
+    def text(self) -> str:
+        return self.message["content"] if self.message else ""
+
+
+def sequence(path: Iterable[Turn]) -> list[int]:
+    """The ids that the engine saw in the path's last call, then the ids that it sampled."""
+    ids: list[int] = []
+    for turn in path:
+        del ids[turn.keep :]
+        ids += turn.context_ids + turn.sampled_ids
+    return ids
+
+
+def replies(path: Iterable[Turn]) -> list[list[Turn]]:
+    """The turns of a path, grouped by the reply that each is part of."""
+    groups: list[list[Turn]] = []
+    for turn in path:
+        if not groups or groups[-1][-1].finish != "pause":
+            groups.append([])
+        groups[-1].append(turn)
+    return groups
+
+
+def joined(parts: list[Turn]) -> Turn:
+    """The parts of one reply, as the one turn that would have sampled it."""
+    if len(parts) == 1:
+        return parts[0]
+    head = {name: getattr(parts[0], name) for name in _OF_THE_PROMPT}
+    lists: dict[str, Any] = {
+        name: [x for part in parts for x in getattr(part, name) or ()] for name in _A_TOKEN
+    }
+    whole = replace(parts[-1], **head, **lists)
+    whole.message = {"role": "assistant", "content": "".join(part.text for part in parts)}
+    whole.candidates = whole.candidates or None
+    whole.hosted_tokens = sum(part.hosted_tokens for part in parts)
+    return whole
+
+
+_OF_THE_PROMPT = ("parent", "inputs", "keep", "context_ids", "prefill_ids")
+_A_TOKEN = ("sampled_ids", "logprobs", "entropies", "candidates")
 
 
 @dataclass
@@ -65,6 +116,13 @@ class Tree:
 
     task: Task
     turns: list[Turn] = field(default_factory=list)
+    search: dict[str, Any] = field(default_factory=dict)
+    """How a search grew it and why it stopped. Empty for independent samples."""
+
+    @property
+    def tokens(self) -> int:
+        """All that were sampled, those of steps that a search merged away too."""
+        return sum(turn.tokens for turn in self.turns) + int(self.search.get("tokens_merged", 0))
 
     def add(self, turn: Turn) -> int:
         """Append `turn` and return its index."""
@@ -88,18 +146,19 @@ class Tree:
 
     def sequence(self, index: int) -> list[int]:
         """The ids that the engine saw in this call, then the ids that it sampled."""
-        ids: list[int] = []
-        for turn in (self.turns[i] for i in self.path(index)):
-            del ids[turn.keep :]
-            ids += turn.context_ids + turn.sampled_ids
-        return ids
+        return sequence(self.turns[i] for i in self.path(index))
 
     def leaves(self) -> list[int]:
         parents = {turn.parent for turn in self.turns}
         return [index for index in range(len(self.turns)) if index not in parents]
 
     def episodes(self) -> list["Episode"]:
-        return [Episode([self.turns[i] for i in self.path(leaf)]) for leaf in self.leaves()]
+        """A leaf that a search left unfinished is not an episode."""
+        ended = (i for i in self.leaves() if not self.search or self.turns[i].status != "open")
+        return list(map(self.episode, ended))
+
+    def episode(self, leaf: int) -> "Episode":
+        return Episode.along([self.turns[index] for index in self.path(leaf)])
 
 
 @dataclass(frozen=True)
@@ -107,6 +166,17 @@ class Episode:
     """A path from a root to a leaf."""
 
     turns: list[Turn]
+    """One for each reply, however many steps it was sampled in."""
+    parts: list[Turn] = field(default_factory=list, compare=False, repr=False)
+
+    @classmethod
+    def along(cls, path: list[Turn]) -> "Episode":
+        return cls(list(map(joined, replies(path))), path)
+
+    @property
+    def steps(self) -> list[str]:
+        """The text of each reasoning step, or else of each reply."""
+        return [turn.text for turn in self.parts or self.turns if turn.message]
 
     @classmethod
     def of(cls, messages: list[Message]) -> "Episode":

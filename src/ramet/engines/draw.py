@@ -4,7 +4,9 @@ Each draw inverts the cumulative distribution at a number from the request's own
 so it does not depend on what else is in the batch.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +17,9 @@ from ramet.core.sampling import Sampling
 
 _SPAN = 256
 
+Factors: TypeAlias = Mapping[int, float]
+"""On some tokens' probabilities, for one draw. They are not in its `logprob`."""
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -24,7 +29,13 @@ class Draw:
     candidates: list[int] | None
 
 
-def draw(logits: Tensor, rows: list[int], uniforms: list[float], params: Sampling) -> list[Draw]:
+def draw(
+    logits: Tensor,
+    rows: list[int],
+    uniforms: list[float],
+    params: Sampling,
+    shares: Mapping[int, Factors] = {},
+) -> list[Draw]:
     """One token for each of `rows`. Greedy draws report the distribution at temperature 1."""
     if params.temperature not in (0, 1):
         logits = logits / params.temperature
@@ -39,6 +50,12 @@ def draw(logits: Tensor, rows: list[int], uniforms: list[float], params: Samplin
 
     index = torch.tensor(rows, device=logits.device)
     tokens = logits.argmax(-1)[index] if params.greedy else _invert(probs, index, uniforms)
+    for n, factors in shares.items():
+        rest = probs[rows[n]].clone()
+        rest[list(factors)] *= rest.new_tensor(list(factors.values()))
+        # With nothing left, the plain draw stands, and is a repeat.
+        if rest.sum() > 0:
+            tokens[n] = _invert(rest[None], index.new_zeros(1), [uniforms[n]])[0]
     chosen = zip(rows, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True)
     candidates = None if allowed is None else [row.nonzero()[:, 0].tolist() for row in allowed]
     return [
@@ -48,11 +65,17 @@ def draw(logits: Tensor, rows: list[int], uniforms: list[float], params: Samplin
 
 
 def draw_among(
-    logits: Tensor, rows: list[int], uniforms: list[float], params: Sampling, tokens: list[int]
+    logits: Tensor,
+    rows: list[int],
+    uniforms: list[float],
+    params: Sampling,
+    tokens: list[int],
+    shares: Mapping[int, Factors] = {},
 ) -> list[Draw]:
     """As `draw`, from a vocabulary of only these tokens."""
     draws = []
-    for drawn in draw(logits[:, tokens], rows, uniforms, params):
+    shares = {n: {tokens.index(t): f for t, f in own.items()} for n, own in shares.items()}
+    for drawn in draw(logits[:, tokens], rows, uniforms, params, shares):
         candidates = [tokens[i] for i in drawn.candidates] if drawn.candidates else tokens
         draws.append(Draw(tokens[drawn.token], drawn.logprob, drawn.entropy, candidates))
     return draws

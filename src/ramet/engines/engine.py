@@ -1,6 +1,6 @@
 """What every engine offers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -26,8 +26,13 @@ class Completion:
 
 class Engine(Protocol):
     async def sample(
-        self, prompt_ids: list[int], params: Sampling, stopped: StopCheck | None = None
-    ) -> Completion: ...
+        self,
+        prompt_ids: list[int],
+        params: Sampling,
+        stopped: StopCheck | None = None,
+        unlike: Sequence[Completion] = (),
+    ) -> Completion:
+        """With `unlike`, draw from the rest: as if drawing again until none of those came up."""
 
     async def update(self, weights: Mapping[str, Any] | None, version: int) -> None:
         """Finish the requests in flight, then take new weights. `None`: they changed in place."""

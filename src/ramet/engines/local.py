@@ -1,8 +1,9 @@
 """The in-process engine: requests join and leave the batch between any two tokens."""
 
 import asyncio
+import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -29,6 +30,23 @@ class _Request:
     rng: np.random.Generator
     completion: Completion
     future: asyncio.Future[Completion]
+    unlike: Sequence[Completion] = ()
+
+    def shares_left(self) -> dict[int, float]:
+        """For a token that leads toward earlier samples, the share of its probability left over."""
+        ids, at = self.completion.ids, len(self.completion.ids)
+        below: defaultdict[int, list[Completion]] = defaultdict(list)
+        for other in self.unlike:
+            if len(other.ids) > at and other.ids[:at] == ids:
+                below[other.ids[at]].append(other)
+        shares = {}
+        for token, others in below.items():
+            choices = sum(choice[: at + 1] == (*ids, token) for choice in self.params.choices)
+            spent = 0 < choices <= len(others) or any(len(o.ids) == at + 1 for o in others)
+            taken = sum(math.exp(sum(other.logprobs[at + 1 :])) for other in others)
+            # Rounding must not close a way that still leads somewhere new.
+            shares[token] = 0.0 if spent else max(1 - taken, 1e-7)
+        return shares
 
     def allowed(self) -> tuple[int, ...]:
         """The tokens that go on with one of the choices. Empty when there are no choices."""
@@ -86,7 +104,11 @@ class LocalEngine:
         self._worker: asyncio.Task[None] | None = None
 
     async def sample(
-        self, prompt_ids: list[int], params: Sampling, stopped: StopCheck | None = None
+        self,
+        prompt_ids: list[int],
+        params: Sampling,
+        stopped: StopCheck | None = None,
+        unlike: Sequence[Completion] = (),
     ) -> Completion:
         if not prompt_ids or params.max_new_tokens < 1:
             raise ValueError("a request needs at least one prompt token and one new token")
@@ -101,6 +123,7 @@ class LocalEngine:
                 np.random.default_rng(params.seed),
                 Completion(candidates=[] if params.restricted else None, version=self.version),
                 asyncio.get_running_loop().create_future(),
+                unlike,
             )
             self._waiting.append(request)
         self._changed.set()
@@ -177,16 +200,19 @@ class LocalEngine:
         alike: defaultdict[tuple[Sampling, tuple[int, ...]], list[_Request]] = defaultdict(list)
         for request in batch:
             if request.stream in rows:
-                params = replace(request.params, seed=0, max_new_tokens=1, choices=())
+                params = replace(
+                    request.params, seed=0, max_new_tokens=1, choices=(), distinct=False
+                )
                 alike[params, request.allowed()].append(request)
         finished = []
         for (params, allowed), requests in alike.items():
             indices = [rows[request.stream] for request in requests]
             uniforms = [request.rng.random() for request in requests]
+            shares = {n: r.shares_left() for n, r in enumerate(requests) if r.unlike}
             if allowed:
-                drawn = draw_among(logits, indices, uniforms, params, list(allowed))
+                drawn = draw_among(logits, indices, uniforms, params, list(allowed), shares)
             else:
-                drawn = draw(logits, indices, uniforms, params)
+                drawn = draw(logits, indices, uniforms, params, shares)
             finished += [r for r, token in zip(requests, drawn, strict=True) if r.take(token)]
         return finished
 

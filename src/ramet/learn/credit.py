@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -80,6 +81,27 @@ def by_turn(
         advantages |= zip(group, normalized(means, kind), strict=True)
     trained = {key for path in paths if path.trained for key in path.keys}
     return {key: advantages[key] for key in sorted(trained)}
+
+
+def by_subtree(
+    paths: Sequence[Path], kind: Advantage = "standardized", scope: Scope = "group"
+) -> dict[Key, float]:
+    """TreeRL's: a step's value, the mean of its leaves, against its parent's and the root's.
+
+    TreeRL also divides by the square root of the number of those leaves, to make up for repeating
+    a step in every sequence that it is part of. Here a step gets its loss once.
+    """
+    below: dict[Key, list[float]] = {}
+    for path, total in zip(paths, normalized_totals(paths, kind, scope), strict=True):
+        for key in [(path.keys[0][0], -1), *path.keys]:
+            below.setdefault(key, []).append(total)
+    values = {key: statistics.fmean(totals) for key, totals in below.items()}
+    advantages = {}
+    for path in (path for path in paths if path.trained):
+        root = path.keys[0][0], -1
+        for parent, key in pairwise([root, *path.keys]):
+            advantages[key] = 2 * values[key] - values[root] - values[parent]
+    return dict(sorted(advantages.items()))
 
 
 def whitened(advantages: Mapping[Key, Floats]) -> dict[Key, Floats]:

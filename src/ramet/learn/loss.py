@@ -63,7 +63,18 @@ def cispo(tokens: Tokens) -> tuple[Tensor, Tensor]:
     return -ratio.clamp(max=tokens.high) * tokens.advantages * tokens.logprobs, ratio > tokens.high
 
 
-LOSSES: dict[str, Loss] = {"clipped": clipped, "gspo": gspo, "rloo": rloo, "cispo": cispo}
+def likelihood(tokens: Tokens) -> Tensor:
+    """Supervised training: the cross-entropy, with the advantage as a weight."""
+    return -tokens.advantages * tokens.logprobs
+
+
+LOSSES: dict[str, Loss] = {
+    "clipped": clipped,
+    "gspo": gspo,
+    "rloo": rloo,
+    "cispo": cispo,
+    "likelihood": likelihood,
+}
 
 
 def k3(logprobs: Tensor, reference: Tensor) -> Tensor:

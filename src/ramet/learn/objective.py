@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ramet.learn.batch import Batch
-from ramet.learn.loss import LOSSES, Loss, Tokens, cispo, clipped, k3, value_loss
+from ramet.learn.loss import LOSSES, Loss, Tokens, cispo, clipped, k3, likelihood, value_loss
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Objective:
     @property
     def joins_tokens(self) -> bool:
         """Whether one token's loss may depend on the log-probabilities of others."""
-        return self.loss not in (clipped, cispo)
+        return self.loss not in (clipped, cispo, likelihood)
 
     @property
     def own_old(self) -> bool:

@@ -18,7 +18,7 @@ from ramet.model.source import Source
 
 def load_tokenizer(source: Source) -> Any:
     _config(source)
-    return _load(AutoTokenizer.from_pretrained, source, source.tokenizer)
+    return load_part(AutoTokenizer.from_pretrained, source, source.tokenizer)
 
 
 def context_limit(source: Source) -> int | None:
@@ -52,7 +52,7 @@ def load_weights(
         # An adapter records this name, and may be loaded from another working folder.
         source = replace(source, base=str(Path(source.base).resolve()))
     loader = AutoModelForCausalLM.from_pretrained
-    module = _load(loader, source, source.base, dtype=dtype, use_safetensors=True)
+    module = load_part(loader, source, dtype=dtype, use_safetensors=True)
     if source.adapter:
         return module, load_adapter(module, source.adapter, lora.dropout if lora else 0.0)
     return module, add_adapter(module, lora) if lora else None
@@ -80,10 +80,11 @@ def _config(source: Source) -> Any:
     local = path.exists() or source.base.startswith((".", "/")) or source.base.count("/") > 1
     if local and not path.is_dir():
         raise InputError(f"{label}: there is no such folder")
-    return _load(AutoConfig.from_pretrained, source, source.base)
+    return load_part(AutoConfig.from_pretrained, source)
 
 
-def _load(loader: Callable[..., Any], source: Source, name: str, **options: Any) -> Any:
+def load_part(loader: Callable[..., Any], source: Source, name: str = "", **options: Any) -> Any:
+    name = name or source.base
     try:
         return loader(name, trust_remote_code=source.trust_remote_code, **options)
     except Exception as error:

@@ -9,8 +9,8 @@ from ramet.plugins.user_code import bound, load_object
 
 WITH_CRITIC = ("gae", "bi-level-gae")
 _BUILT_IN = {
-    "credit": ("group", "returns", *WITH_CRITIC),
-    "loss": ("clipped", "gspo", "rloo", "cispo"),
+    "credit": ("group", "tree", "returns", "best", *WITH_CRITIC),
+    "loss": ("clipped", "gspo", "rloo", "cispo", "likelihood"),
 }
 
 
@@ -24,7 +24,7 @@ def own_function(config: Config, name: str, given: Any = None) -> Callable[[Any]
 
 
 def compares_within_groups(config: Config) -> bool:
-    built_in = config.credit in _BUILT_IN["credit"]
+    built_in = config.credit in _BUILT_IN["credit"] and config.credit != "best"
     return built_in and config.advantage != "none" and config.normalize_by == "group"
 
 
@@ -39,6 +39,7 @@ def check_algorithm(config: Config) -> None:
     for name in (name for name, used in needs_groups.items() if used and config.group_size < 2):
         raise InputError(f"--group-size must be at least 2, as {name} compares a task's episodes")
     clashes = {
+        "--conversations needs --algorithm sft": config.conversations and config.credit != "best",
         "--kl-target adapts the weight that --kl gives, so give that too": (
             config.kl_target and not config.kl
         ),

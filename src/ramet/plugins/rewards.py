@@ -10,6 +10,7 @@ from ramet.core.errors import InputError
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Reward
+from ramet.plugins.judges import make_judge
 from ramet.plugins.user_code import bound, load_object, made
 from ramet.rewards.reasoning_gym import ReasoningGymReward
 from ramet.rewards.sql import SqlReward
@@ -47,12 +48,12 @@ def make_reward(config: Config, given: Any = None) -> Reward | None:
     """`--reward`, with whatever `--add-rewards` and the penalties add to it."""
     main = None
     if config.reward:
-        main = _reward("--reward", config.reward, config, config.reward_options, given)
+        main = named_reward("--reward", config.reward, config, config.reward_options, given)
     terms: dict[str, tuple[float, Reward]] = {}
     for spec, weight in config.add_rewards.items():
         name = spec.rpartition(":")[2]
         name = spec if name in (*terms, "reward") else name
-        terms[name] = weight, _reward("--add-rewards", spec, config, {})
+        terms[name] = weight, named_reward("--add-rewards", spec, config, {})
     penalty = config.penalty
     if penalty.length:
         limit = config.max_new_tokens * (config.max_turns or 1)
@@ -71,11 +72,13 @@ def _env_verdict(task: Task, episode: Episode) -> Score:
     return Score(0.0, episode.success)
 
 
-def _reward(
+def named_reward(
     flag: str, spec: str, config: Config, options: dict[str, Any], given: Any = None
 ) -> Reward:
     if given is None and spec in REWARDS:
         return REWARDS[spec](config, options)
+    if given is None and (judge := make_judge(flag, spec, config)):
+        return judge
     function, label = given or load_object(flag, spec, REWARDS), f"{flag} {spec}"
     if isinstance(function, type):
         function, options = made(label, function, options), {}

@@ -41,10 +41,7 @@ def length_penalty(free: int, limit: int) -> Reward:
         raise InputError(f"a length penalty needs 0 <= free < limit, not {free} and {limit}")
 
     def length(task: Task, episode: Episode) -> float:
-        count = sum(
-            len(turn.sampled_ids or (turn.message or {}).get("content", "").split())
-            for turn in episode.turns
-        )
+        count = sum(turn.tokens or len(turn.text.split()) for turn in episode.turns)
         return 0.0 - min(1.0, max(0, count - free) / (limit - free))
 
     return length

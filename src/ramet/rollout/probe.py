@@ -9,7 +9,7 @@ from ramet.core.score import Score, as_score, total
 from ramet.core.task import Task
 from ramet.core.threads import UserCode
 from ramet.core.tree import Episode
-from ramet.rollout.episode import Rules, opening, take_step
+from ramet.rollout.rules import Rules, opening, take_step
 
 
 async def reset_once(rules: Rules, task: Task, seed: int = 0) -> list[Message]:

@@ -158,15 +158,26 @@ class Renderer:
         text = text.replace(self._tags[0], "<think>").replace(self._tags[1], "</think>")
         return {"role": "assistant", "content": text.removeprefix(_HARMONY_FINAL)}
 
-    def stop_check(self) -> StopCheck | None:
-        if not self.stop:
+    def written(self, prompt: Prompt, text: str) -> tuple[Prompt, list[int], Finish]:
+        """For a reply that was not sampled here: its prompt, its ids, and how they end."""
+        if not text.startswith(prefill := self.decode(prompt.prefill_ids)):
+            prompt, prefill = Prompt(prompt.ids[: -len(prompt.prefill_ids)], []), ""
+        rest = self._escaped({"role": "user", "content": text.removeprefix(prefill)})["content"]
+        ids = [token for piece in rest.split(_BREAK) for token in self._encode(piece, False)]
+        if ids and text.endswith(self.stop):
+            return prompt, ids, "stop"
+        return prompt, ids + self._own_end, "end"
+
+    def stop_check(self, stops: Sequence[str] | None = None) -> StopCheck | None:
+        """For these strings, or else for the stop strings."""
+        if not (stops := self.stop if stops is None else stops):
             return None
         # A token is at least one byte, so a stop string that has just ended lies in this window.
-        window = max(len(stop.encode()) for stop in self.stop) + 1
+        window = max(len(stop.encode()) for stop in stops) + 1
 
         def stopped(ids: list[int]) -> bool:
             tail = self.decode(ids[-window:])
-            return any(stop in tail for stop in self.stop)
+            return any(stop in tail for stop in stops)
 
         return stopped
 

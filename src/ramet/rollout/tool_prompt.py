@@ -29,3 +29,10 @@ def results_as_user(messages: list[Message]) -> list[Message]:
             message = {"role": "user", "content": before + text}
         shown.append(message)
     return shown
+
+
+def as_plain_chat(messages: list[Message]) -> list[Message]:
+    """Only roles and text, with any tools described and their results shown in that text."""
+    if tools := next((m["tools"] for m in messages if m.get("tools")), None):
+        messages = with_instructions(messages, tools)
+    return [{"role": m["role"], "content": m["content"]} for m in results_as_user(messages)]

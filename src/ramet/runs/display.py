@@ -89,11 +89,12 @@ class Display:
 
             yield count
 
-    def step(self, row: Mapping[str, Any], left: float) -> str:
+    def step(self, row: Mapping[str, Any], left: float, *, loss: bool = False) -> str:
         """Print a training row, and return a shorter note for the bar."""
         reward = "-" if row["reward"] is None else f"{row['reward']:.3f}"
         failed = f"  {row['failed']} failed" if row["failed"] else ""
         shown = {"kl": "KL", "explained_variance": "explained variance"}
+        shown |= {"loss": "loss"} if loss else {}
         more = "".join(f"  {shown[k]} {row[k]:.3f}" for k in shown if row.get(k) is not None)
         speed = f"{row['tokens_sampled'] / row['seconds']:,.0f} tokens/s"
         self.say(

@@ -26,7 +26,7 @@ def check_free(out: str | None, *, resume: bool = False) -> None:
     # A run that was killed as it began leaves these.
     remains = {_LOCK, "config.partial"} if resume else set()
     if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - remains):
-        hint = ", or add --resume" if (path / "metrics.jsonl").exists() else ""
+        hint = ", or add --resume" if (path / "config.toml").exists() else ""
         raise InputError(
             f"--out {out} already exists, and is never overwritten; choose another{hint}"
         )
@@ -105,6 +105,13 @@ class RunFolder:
     def keep_rows(self, name: str, count: int) -> None:
         if (path := self.path / f"{name}.jsonl").exists():
             os.truncate(path, sum(map(len, self._lines(name)[:count])))
+
+    def mend(self, name: str) -> None:
+        """Cut off a half-written last line."""
+        if (path := self.path / f"{name}.jsonl").exists():
+            with path.open("rb") as file:
+                whole = sum(len(line) for line in file if line.endswith(b"\n"))
+            os.truncate(path, whole)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write_text("summary.json", json.dumps({**summary, "format": FORMAT}, indent=2) + "\n")

@@ -33,7 +33,10 @@ class Failures:
         causes = [cause for cause in self._recent if cause]
         if len(causes) > len(self._recent) / 2:
             raise InputError(f"{causes[0]} ({len(causes)} of {len(self._recent)} episodes failed)")
-        for cause in causes:
+        self.show()
+
+    def show(self) -> None:
+        for cause in filter(None, self._recent):
             kind = cause.partition(" failed: ")[2].partition(":")[0]
             if kind not in self._shown and len(self._shown) < 5:
                 self._shown.add(kind)
@@ -47,9 +50,9 @@ class Signal:
         self._steps = self._quiet = 0
         self._warned = False
 
-    def note(self, trees: Sequence[Tree], groups_with_signal: int) -> None:
+    def note(self, trees: Sequence[Tree], has_signal: bool) -> None:
         self._steps += 1
-        self._quiet = 0 if groups_with_signal else self._quiet + 1
+        self._quiet = 0 if has_signal else self._quiet + 1
         if not self._warned and self._quiet >= min(self._steps, _QUIET_STEPS):
             self._warned = True
             log.warning(
@@ -95,6 +98,8 @@ class Collapse:
 def _advice(trees: Sequence[Tree]) -> str:
     groups = [[episode for episode in tree.episodes() if episode.score] for tree in trees]
     episodes = [episode for group in groups for episode in group]
+    if not episodes:
+        return "No episode reached its end: raise the search's limits or --token-budget."
     if all(episode.success for episode in episodes):
         return "Every episode succeeds, so use harder tasks, or stop here."
     if sum(episode.turns[-1].finish == "length" for episode in episodes) > len(episodes) / 2:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from ramet.core.tree import Tree
+from ramet.core.tree import Episode, Tree
 
 
 def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
         "success": success,
         # Samples of one task are not independent, so the interval counts tasks.
         "success_interval": None if success is None else wilson(success, len(judged)),
-        "solved": _mean(any(episode.success for episode in group) for group in judged),
+        "solved": _mean(any(e.success for e in group) for group in groups if is_known(group)),
         "parts": pooled({n: fmean(score.parts.get(n, 0.0) for score in scores) for n in names}),
         "turns": _mean(len(episode.turns) for episode in episodes),
         "counts": {
@@ -38,12 +38,17 @@ def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
         "endings": dict(Counter(e.turns[-1].ending for g in groups for e in g).most_common()),
         "reward_spread": _mean(pstdev(e.score.value for e in g if e.score) for g in judged),
         "pass_at": _pass_at([[episode.success for episode in group] for group in judged]),
-        "episode_tokens": _mean(sum(len(turn.sampled_ids) for turn in e.turns) for e in episodes),
+        "episode_tokens": _mean(sum(turn.tokens for turn in e.turns) for e in episodes),
         "episode_entropy": _mean(value for e in episodes if (value := e.entropy) is not None),
-        "tokens_sampled": sum(len(turn.sampled_ids) for turn in turns),
+        "tokens_sampled": sum(tree.tokens for tree in trees),
         "entropy": _mean(entropy for turn in turns for entropy in turn.entropies),
     }
     return summary | ({"by": {column: _by(trees, column) for column in by}} if by else {})
+
+
+def is_known(group: list[Episode]) -> bool:
+    """A task whose search ended no episode is unsolved. One that only failed is unknown."""
+    return not group or any(episode.score for episode in group)
 
 
 def pooled(means: dict[str, float]) -> dict[str, float]:

@@ -86,6 +86,10 @@ class FrozenLake(Game):
             return Outcome(1.0, "goal", success=True)
         return Outcome(ending="hole" if self.cells[target] == "H" else "")
 
+    def state_key(self) -> Cell | None:
+        """On slippery ice, the same place may have another future."""
+        return None if self.slippery else self.player
+
     def scripted(self) -> str:
         """It sees the whole map, whatever the view."""
         values = _action_values(tuple(self.cells.items()), self.goal, self.slippery)

@@ -87,6 +87,9 @@ class Sokoban(Game):
             return Outcome(_STEP + _BOX * placed + _SOLVED, "solved", success=True)
         return Outcome(_STEP + _BOX * placed, effective=after != before)
 
+    def state_key(self) -> Board:
+        return self.board
+
     def scripted(self) -> str:
         """A search with a limit, so on a hard level it may give up."""
         if self._plan is None or (self._plan and self.board not in self._plan):

@@ -94,6 +94,9 @@ class Sudoku(Game):
         blanks = (index for index, digit in enumerate(self.cells) if not digit)
         return [self._action(i, digit) for i in blanks for digit in range(1, self.size + 1)]
 
+    def state_key(self) -> tuple[int, ...]:
+        return tuple(self.cells)
+
     def scripted(self) -> str:
         return self._action(index := self.cells.index(0), self.solution[index])
 

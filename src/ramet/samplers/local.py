@@ -1,34 +1,30 @@
-"""A job's model, engine and policy, ready to grow trees."""
+"""A job's model and engine in this process."""
 
-import asyncio
-from collections import Counter
 from collections.abc import Callable
-from typing import Self
 
+from ramet.config import Config
 from ramet.core.errors import InputError
-from ramet.core.sampling import Sampling, derive_seed
+from ramet.core.sampling import Sampling
 from ramet.core.task import Task
-from ramet.core.threads import Loop
 from ramet.core.tree import Tree
 from ramet.engines.local import LocalEngine
-from ramet.job import Job
 from ramet.model.hardware import make_repeatable
 from ramet.model.load import load_model
 from ramet.model.lora import Lora
 from ramet.prompts import make_renderer, model_source, openings, prompt_length
-from ramet.rollout.episode import Rules, independent
 from ramet.rollout.policy import Policy
+from ramet.rollout.rules import Rules
+from ramet.samplers.sampler import Sampler
 
-_EPISODES_AT_ONCE = 512
 
-
-class Sampler:
+class LocalSampler(Sampler):
     """Every prompt of `tasks` is checked against the context before the weights are read."""
 
-    def __init__(self, job: Job, rules: Rules, tasks: list[Task], lora: Lora | None = None) -> None:
-        self.config, self.rules = job.config, rules
-        self.renderer, self.max_context = make_renderer(job.config)
-        self._loop = Loop()
+    def __init__(
+        self, config: Config, rules: Rules, tasks: list[Task], lora: Lora | None = None
+    ) -> None:
+        self.renderer, self.max_context = make_renderer(config)
+        super().__init__(config, rules)
         try:
             self._load(self._longest_prompt(tasks), lora)
         except BaseException:
@@ -39,24 +35,12 @@ class Sampler:
         dtype = str(self.model.dtype).removeprefix("torch.")
         return f"{self.config.model} on {self.model.device} in {dtype}"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._loop.close()
-
-    def for_training(self, tasks: list[Task], step: int | str) -> list[Tree]:
-        c = self.config
-        sampling = Sampling(c.max_new_tokens, c.temperature, c.top_k, c.top_p)
-        return self._loop.run(self._grow(tasks, sampling, c.group_size, step, lambda tree: None))
+    def policy(self, sampling: Sampling) -> Policy:
+        shown = self.config.turns_shown
+        return Policy(self.engine, self.renderer, sampling, self.max_context, shown)
 
     def for_evaluation(self, tasks: list[Task], each: Callable[[Tree], None]) -> list[Tree]:
-        """With the same seeds every time. `each` gets the trees in order, as they finish."""
-        c = self.config
-        own = c.evaluation
-        tokens, top_k = own.max_new_tokens or c.max_new_tokens, own.top_k or c.top_k
-        sampling = Sampling(tokens, own.temperature, top_k, own.top_p or c.top_p)
-        trees = self._loop.run(self._grow(tasks, sampling, own.samples, "eval", each))
+        trees = super().for_evaluation(tasks, each)
         # A resumed run starts with an empty cache, and what is cached decides a logit's last bits.
         self.update(self.engine.version)
         return trees
@@ -65,47 +49,12 @@ class Sampler:
         """What the model would have seen after an episode's last turn, if that fits."""
         if not (closing := tree.turns[leaf].closing):
             return None
-        ids = self._policy(Sampling()).prompt(tree, leaf, closing).ids
+        ids = self.policy(Sampling()).prompt(tree.episode(leaf).turns, closing).ids
         return ids if len(ids) <= self.max_context else None
-
-    def seed_of(self, task: Task, step: int | str, repeat: int = 1) -> int:
-        """The seed of a task's environment, from which its samples' seeds follow."""
-        own = self.config.evaluation.seed if step == "eval" else None
-        return derive_seed(self.config.seed if own is None else own, step, task.id, repeat)
 
     def update(self, version: int) -> None:
         """The learner has changed the weights in place."""
         self._loop.run(self.engine.update(None, version))
-
-    async def _grow(
-        self,
-        tasks: list[Task],
-        sampling: Sampling,
-        samples: int,
-        step: int | str,
-        each: Callable[[Tree], None],
-    ) -> list[Tree]:
-        policy = self._policy(sampling)
-        room = asyncio.Semaphore(max(1, _EPISODES_AT_ONCE // samples))
-        repeats: Counter[str] = Counter()
-
-        async def grow(task: Task) -> Tree:
-            # A task that comes twice in one step must not be sampled the same way twice.
-            repeats[task.id] += 1
-            seed = self.seed_of(task, step, repeats[task.id])
-            async with room:
-                return await independent(task, self.rules, policy, samples=samples, seed=seed)
-
-        trees = []
-        for pending in [asyncio.create_task(grow(task)) for task in tasks]:
-            trees.append(await pending)
-            each(trees[-1])
-        return trees
-
-    def _policy(self, sampling: Sampling) -> Policy:
-        history = self.config.history
-        turns = history if isinstance(history, int) else {"all": None, "none": 0}[history]
-        return Policy(self.engine, self.renderer, sampling, self.max_context, turns)
 
     def _longest_prompt(self, tasks: list[Task]) -> int:
         longest = 0

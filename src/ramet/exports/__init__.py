@@ -1,0 +1,1 @@
+"""`ramet export`: a run's weights, and its episodes for other trainers."""

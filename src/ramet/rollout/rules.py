@@ -1,0 +1,57 @@
+"""How an episode is played and scored, and the calls to an environment that all players share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ramet.core.env import Env, SingleTurn, Step
+from ramet.core.errors import InputError
+from ramet.core.message import Message, as_messages
+from ramet.core.task import ENV, Task
+from ramet.core.threads import UserCode
+from ramet.core.tree import Reward
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How an episode is played and scored."""
+
+    make_env: Callable[[], Env] = SingleTurn
+    reward: Reward | None = None
+    """Scores the finished episode, on top of what the environment paid along the way."""
+    max_turns: int = 1
+    max_observation_chars: int = 4000
+    step_timeout: float | None = None
+    failure_reward: float | None = None
+    """What an episode earns, in place of failing, when a reply breaks the environment or reward."""
+    legal_only: bool = False
+    cheap_to_start: bool = False
+    """Whether the environment may be reset just to look at a task."""
+    variants: Mapping[str, "Rules"] = field(default_factory=dict)
+    """In a mix, each environment's own rules."""
+
+    def of(self, task: Task) -> "Rules":
+        if not self.variants:
+            return self
+        if (name := str(task.data.get(ENV))) not in self.variants:
+            raise InputError(f"the task's {ENV} must be one of {', '.join(self.variants)}")
+        return self.variants[name]
+
+
+async def take_step(env: Any, call: UserCode, reply: Message) -> Step:
+    """The environment gets a copy, so whatever it makes of the reply is never trained on."""
+    message = dict(reply)
+    if tidy := getattr(env, "tidy", None):
+        message["content"] = await call(tidy, message["content"])
+    step = await call(env.step, message)
+    if not isinstance(step, Step):
+        raise TypeError(f"step() must return a ramet.Step, not {step!r:.80}")
+    return step
+
+
+def opening(task: Task, observation: object) -> list[Message]:
+    """The first messages: what `reset` returned, or else the task's own."""
+    messages = task.messages if observation is None else as_messages(observation)
+    if not messages:
+        raise ValueError("the task has no prompt, and reset() returned no opening messages")
+    return messages

@@ -60,6 +60,7 @@ def _loop(sets: Sets, grow: _Grow, trainer: Trainer, record: Record) -> str:
         while not (ending := record.between_steps() or schedule.ending(at)):
             start, step = time.perf_counter(), at.step + 1
             trees = _sample(grow, tasks, step, record)
+            trainer.sampler.release()
             sampled = time.perf_counter()
 
             with record.whole_step() as changing:

@@ -171,3 +171,20 @@ def test_samples_follow_their_seeds_and_not_the_order_of_arrival(deterministic):
     assert a[0].ids != a[3].ids
     if deterministic:
         assert a == b
+
+
+def test_wide_layers_sample_what_the_learner_computes_before_and_after_new_weights():
+    """Only layers this wide take the faster products, and those keep copies of the weights."""
+    model = Model(tiny.module(hidden_size=256, intermediate_size=320, initializer_range=0.05))
+
+    async def run():
+        engine = LocalEngine(model)
+        for version in (1, 2):
+            asks = (engine.sample([1, 2, n], Sampling(9, seed=n)) for n in range(9))
+            for n, out in enumerate(await asyncio.gather(*asks)):
+                logprobs = Learner(model).logprobs([Sample(np.array([1, 2, n, *out.ids]), [0] * 9)])
+                assert logprobs.tolist() == pytest.approx(out.logprobs, abs=1e-4)
+            model.module.model.layers[0].mlp.up_proj.weight.data *= -2
+            await engine.update(None, version)
+
+    asyncio.run(run())

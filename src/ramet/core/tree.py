@@ -17,6 +17,8 @@ from ramet.core.task import Task
 Finish: TypeAlias = Literal["end", "stop", "length", "pause"]
 Status: TypeAlias = Literal["open", "done", "truncated", "failed"]
 
+_USUAL = Sampling()
+
 
 @dataclass(kw_only=True)
 class Turn:
@@ -41,7 +43,7 @@ class Turn:
     entropies: list[float] = field(default_factory=list)
     candidates: list[list[int]] | None = None
     """Under top-k or top-p, the ids that each token was drawn from."""
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = _USUAL
     version: int = 0
     """How many training steps the weights had taken."""
     finish: Finish = "end"

@@ -4,6 +4,7 @@ import ast
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -111,11 +112,17 @@ def _as_dict(value: Any) -> dict[str, Any]:
 
 
 def _renamed(data: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    spellings = {str(key).strip().lower(): key for key in data}
-    for name in KNOWN & spellings.keys() - data.keys():
-        data[name] = data.pop(spellings[name])
+    for name, spelling in _respelt(tuple(data)):
+        data[name] = data.pop(spelling)
     found = {name: _look_up(data, name, source) for name, source in columns.items()}
     return data | found
+
+
+@lru_cache(maxsize=16)
+def _respelt(header: tuple[Any, ...]) -> list[tuple[str, Any]]:
+    """Known columns that differ only in case or spaces. Rows mostly share their header."""
+    spellings = {str(key).strip().lower(): key for key in header}
+    return [(name, spellings[name]) for name in KNOWN & spellings.keys() - set(header)]
 
 
 def _look_up(data: dict[str, Any], name: str, source: str) -> Any:

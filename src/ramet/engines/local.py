@@ -140,6 +140,7 @@ class LocalEngine:
             if weights is not None:
                 self.model.module.load_state_dict(weights)
             self.runner.clear()
+            self.model.products.forget()
             self.version = version
 
     @contextmanager

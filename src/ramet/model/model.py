@@ -12,7 +12,7 @@ from torch import Tensor
 from ramet.model import attention
 from ramet.model.attention import KeyStore, TreePlan
 from ramet.model.norms import fuse_norms
-from ramet.model.products import speed_up_products
+from ramet.model.products import Products
 from ramet.model.trie import Ids, TokenTrie
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Model:
         """The size of one token's keys and values in all layers, measured by the check."""
 
         fuse_norms(module)
-        speed_up_products(module)
+        self.products = Products(module)
         self.shares = True
         if problem := self._check_tree_pass(max_context):
             self.shares = False

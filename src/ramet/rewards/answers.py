@@ -37,6 +37,8 @@ def visible(reply: str) -> str:
 
 def answer_block(reply: str) -> str | None:
     """The last `<answer>` block. One that a stop string or the end of the reply cut off counts."""
+    if "<answer>" not in reply:
+        return None
     _, opened, rest = (text := visible(reply)).rpartition("<answer>")
     if opened and "</answer>" not in rest and (closed := blocks(text, "answer")):
         return closed[-1].strip()
@@ -55,6 +57,8 @@ def reasoning_is_closed(reply: str) -> bool:
 
 def last_boxed(text: str) -> tuple[int, str] | None:
     """Where the last whole `\\boxed{...}` starts, and what it holds."""
+    if "box" not in text:
+        return None
     for box in reversed(list(_BOX.finditer(text))[-_BOXES_TRIED:]):
         rest = text[box.end() : box.end() + _BOX_CHARS]
         if not rest.startswith("{"):

@@ -57,7 +57,7 @@ class Gsm8kReward:
         if refusal := too_long(reply):
             return Score(0.0, False, dict.fromkeys(["correct", *self.weights], 0.0), refusal)
         value, marked = final_number(reply)
-        attempts = blocks(visible(reply), "answer")
+        attempts = blocks(visible(reply), "answer") if "</answer>" in reply else []
         if self.needs_tags and not attempts:
             value = None
         found = {
@@ -73,7 +73,7 @@ class Gsm8kReward:
                 "contains_gold": any(gold in numbers(attempt) for attempt in last),
             }
         parts = {name: float(found[name]) for name in self.weights}
-        return Score(weigh(self.weights, parts), right, parts, self._reason(value, gold))
+        return Score(weigh(self.weights, parts), right, parts, self._reason(value, gold, right))
 
     def check(self, task: Task) -> None:
         """Raise `BrokenTask` unless the task has a number as its gold."""
@@ -82,16 +82,18 @@ class Gsm8kReward:
     def gold_reply(self, task: Task) -> str:
         return f"<answer>{_gold(gold_text(task))}</answer>"
 
-    def _reason(self, value: Fraction | None, gold: Fraction) -> str:
+    def _reason(self, value: Fraction | None, gold: Fraction, right: bool) -> str:
         if value is None:
             where = "an <answer> block" if self.needs_tags else "the reply"
             return f"no single final number in {where}; the gold is {_shown(gold)}"
-        return f"answered {_shown(value)}" + ("" if value == gold else f", not {_shown(gold)}")
+        return f"answered {_shown(value)}" + ("" if right else f", not {_shown(gold)}")
 
 
 @lru_cache(maxsize=256)
 def _gold(text: str) -> Fraction:
     """A reply's number is found by habit. A gold that could be misread is refused instead."""
+    if (last := text.rpartition("#### ")[2]).isdecimal() and len(last) < 100:
+        return Fraction(int(last))
     if _THOUSANDS_OR_NOT.fullmatch(text):
         raise BrokenTask(f"the gold {text} is ambiguous: write {text[:-4]} or {text[:-4]}000")
     if _DECIMAL_COMMA.fullmatch(text):

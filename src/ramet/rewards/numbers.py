@@ -64,7 +64,10 @@ def read_number(text: str, *, whole: bool) -> Answer:
         text = text[-_WINDOW:].lstrip("0123456789,.")
     if phrases := list(_PHRASE.finditer(text)):
         rest = text[phrases[-1].end() :].lstrip(" \n:*\\[")
-        if numbers(sentence := _SENTENCE_END.split(rest, maxsplit=1)[0]):
+        sentence = _SENTENCE_END.split(rest, maxsplit=1)[0]
+        if sentence.isdecimal() and len(sentence) <= _MAX_DIGITS:
+            return Answer(Fraction(int(sentence)))
+        if numbers(sentence):
             return Answer(_stated(sentence, 0))
     if whole:
         return Answer(_stated(text, -1))

@@ -9,6 +9,8 @@ from math_verify import parse, verify
 
 logging.disable()
 
+_LONGEST_UNMARKED = 200
+"""Parsing takes seconds on a long run of symbols, which is no answer unless it is marked as one."""
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _IN_A_SENTENCE = re.compile(r"\$|\\\(|\\\[|(?<![\\{a-zA-Z])[a-zA-Z]{2,} +(?:is|are)\b")
 
@@ -21,7 +23,8 @@ def compare(gold: str, answer: str, marked: bool) -> tuple[bool, str]:
         return _word(said) == word, said.strip()
     # A whole reply that is one formula is read as one, not searched for a number.
     words = re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}", answer)
-    bare = (marked or not (words or "\n" in answer)) and not _has_prose(answer)
+    formula = not (words or "\n" in answer) and len(answer) <= _LONGEST_UNMARKED
+    bare = (marked or formula) and not _has_prose(answer)
     parsed = _parsed(answer) if bare else parse(answer, parsing_timeout=None)
     read = answer if bare else next((item for item in parsed if isinstance(item, str)), "")
     return verify(_parsed(gold), parsed, timeout_seconds=None), read

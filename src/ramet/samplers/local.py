@@ -42,8 +42,12 @@ class LocalSampler(Sampler):
     def for_evaluation(self, tasks: list[Task], each: Callable[[Tree], None]) -> list[Tree]:
         trees = super().for_evaluation(tasks, each)
         # A resumed run starts with an empty cache, and what is cached decides a logit's last bits.
-        self.update(self.engine.version)
+        self.release()
         return trees
+
+    def release(self) -> None:
+        """Drop all that sampling has cached."""
+        self.update(self.engine.version)
 
     def next_prompt(self, tree: Tree, leaf: int) -> list[int] | None:
         """What the model would have seen after an episode's last turn, if that fits."""

@@ -100,7 +100,8 @@ def _judge(call: _Call, case: Case) -> Score | str:
         return case.problem
     try:
         paid = [Score(turn.reward) for turn in case.episode.turns if turn.reward]
-        return total([*paid, as_score(call(case.task, case.episode))])
+        own = as_score(call(case.task, case.episode))
+        return total([*paid, own]) if paid or own.success is None else own
     except (Exception, SystemExit) as error:
         return describe(error)
 

@@ -12,15 +12,15 @@ from ramet.presets import PRESETS
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=20_000)
+    parser.add_argument("--tokens", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--algorithms", nargs="+", default=[name for name in PRESETS if name != "sft"]
     )
     args = parser.parse_args()
 
-    print("| Algorithm | Steps | Tokens sampled | Before | After | 95% interval | Seconds |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Algorithm | Steps | Tokens sampled | Before | After | 95% interval |")
+    print("|---|---|---|---|---|---|")
     for name in args.algorithms:
         with tempfile.TemporaryDirectory() as out:
             limits = {"minutes": None, "total_tokens": args.tokens, "keep_checkpoints": 0}
@@ -31,7 +31,7 @@ def main() -> None:
         print(
             f"| `{name}` | {run['steps']} | {run['tokens_sampled']:,} "
             f"| {run['eval_success_before']:.1%} | {run['eval_success_after']:.1%} "
-            f"| {low:.0%} to {high:.0%} | {run['seconds']:.0f} |",
+            f"| {low:.0%} to {high:.0%} |",
             flush=True,
         )
 

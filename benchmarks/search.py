@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--data", help="GSM8K's test file")
     parser.add_argument("--limit", type=int, help="boards or problems")
     parser.add_argument("--samples", type=int, default=8, help="for each GSM8K problem")
-    parser.add_argument("--tokens", type=int, default=6000, help="for each run of branch")
+    parser.add_argument("--tokens", type=int, default=5000, help="for each run of branch")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -124,10 +124,12 @@ class _Check:
         return [(task, result[0]) for task, result in results if not isinstance(result, str)]
 
     def _lengths(self, openings: list[tuple[Task, list[Message]]]) -> None:
-        if not self.config.model:
+        if not self.config.model or self.config.engine != "local":
             if openings:
                 self.prompt = "\n".join(f"{m['role']}: {m['content']}" for m in openings[0][1])
-            self._add("lengths", "note", "give --model to see the rendered prompt and its tokens")
+            self._add(
+                "lengths", "note", "give a local --model to see the rendered prompt and its tokens"
+            )
             return
         from ramet.prompts import make_renderer, prompt_length
 

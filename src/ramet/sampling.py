@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ramet.core.errors import InputError
-from ramet.core.store import read_trees
+from ramet.core.store import learnable_trees, read_trees
 from ramet.core.task import Task
 from ramet.core.threads import Loop
 from ramet.core.tree import Tree
@@ -63,7 +63,7 @@ def rank_again(
         raise InputError(f"--stored {stored} is not a run")
     job = Job.load(source or stored / "config.toml", options)
     check_free(job.config.out)
-    grower, totals, trees = Grower(job.config, job.objects), _Totals(), read_trees(stored)
+    grower, totals, trees = Grower(job.config, job.objects), _Totals(), learnable_trees(stored)
     text = dump_config(job.config)
 
     async def ranked(batch: list[Tree]) -> list[Tree]:

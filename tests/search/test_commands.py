@@ -30,6 +30,7 @@ def test_mcts_solves_every_lake_that_can_be_solved_within_its_budget(command, la
     assert (outcome.json()["solved"], outcome.json()["stops"]) == (1, {"solved": 10})
     assert outcome.json()["tokens_sampled"] == sum(t.tokens for t in ramet.read_trees("run"))
     assert command(f"{line} --token-budget 9").json()["tokens_sampled"] <= 90
+    assert command(f"eval {lake} --token-budget 2").json()["tokens_sampled"] <= 2 * 12
     assert command(f"eval {lake} --search beam").json()["tasks"] == 12
 
 

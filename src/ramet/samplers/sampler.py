@@ -51,7 +51,8 @@ class Sampler(ABC):
         policy = self.policy(Sampling(tokens, own.temperature, top_k, own.top_p or c.top_p))
 
         def grow(task: Task, seed: int) -> Awaitable[Tree]:
-            return independent(task, self.rules, policy, samples=own.samples, seed=seed)
+            size, budget = own.samples, c.token_budget
+            return independent(task, self.rules, policy, samples=size, seed=seed, budget=budget)
 
         def keep(tree: Tree) -> None:
             trees.append(tree)

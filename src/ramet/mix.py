@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ramet.config import Config, Variant
+from ramet.config import Config
 from ramet.core.errors import InputError
 from ramet.core.task import ENV, Task
 from ramet.data.split import interleaved
 from ramet.plugins.envs import BUILT_IN, GAMES, GYM
+from ramet.sections import Variant
 
 
 def variants(config: Config) -> dict[str, Config]:

@@ -7,12 +7,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from ramet.config import Evaluation
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.task import Task
 from ramet.data.split import hold_out, identity
 from ramet.job import Job
 from ramet.rollout.rules import Rules
+from ramet.sections import Evaluation
 
 log = logging.getLogger(__name__)
 

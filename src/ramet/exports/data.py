@@ -14,6 +14,7 @@ from ramet.core.tree import Tree, Turn
 from ramet.rewards.gold import gold_column
 from ramet.rollout.history import window
 from ramet.rollout.tool_prompt import as_plain_chat
+from ramet.runs.drafts import whole_file
 from ramet.search.ranking import best, by_verdict
 from ramet.settings import load_config
 from ramet.sql.catalog import gold_query
@@ -33,28 +34,18 @@ def export_data(source: Path, out: Path, format_: str, include_wrong: bool) -> d
         raise InputError(f"--out {out} already exists, and is never overwritten")
     stored = (source if source.is_dir() else source.resolve().parent.parent) / "config.toml"
     shapes = _Shapes(load_config(stored) if stored.is_file() else Config(), include_wrong)
-    draft, trees, rows = out.with_name(f".{out.name}.partial"), 0, 0
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
-            for tree in learnable_trees(source):
-                lines = [
-                    f"{json.dumps(row, default=str)}\n" for row in FORMATS[format_](shapes, tree)
-                ]
-                file.writelines(lines)
-                trees, rows = trees + 1, rows + len(lines)
+    trees = rows = 0
+    with whole_file(out) as file:
+        for tree in learnable_trees(source):
+            lines = [f"{json.dumps(row, default=str)}\n" for row in FORMATS[format_](shapes, tree)]
+            file.writelines(lines)
+            trees, rows = trees + 1, rows + len(lines)
         if not rows:
             pairs = format_ in ("preferences", "swift-pairs")
             needs = "a success and a failure" if pairs else "a success"
             raise InputError(
                 f"none of the {trees:,} trees of {source} gives a row: each needs {needs}"
             )
-        draft.replace(out)
-    except OSError as error:
-        raise InputError(f"--out {out} cannot be written: {error.strerror}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
     return {"out": str(out), "rows": rows, "trees": trees}
 
 

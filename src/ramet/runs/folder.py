@@ -26,7 +26,8 @@ def check_free(out: str | None, *, resume: bool = False) -> None:
     # A run that was killed as it began leaves these.
     remains = {_LOCK, "config.partial"} if resume else set()
     if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - remains):
-        hint = ", or add --resume" if (path / "config.toml").exists() else ""
+        resumable = any((path / name).exists() for name in ("metrics.jsonl", "trees/samples.jsonl"))
+        hint = ", or add --resume" if resumable else ""
         raise InputError(
             f"--out {out} already exists, and is never overwritten; choose another{hint}"
         )

@@ -2,13 +2,13 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ramet.core.errors import InputError
+from ramet.runs.drafts import whole_file
 
 _VERDICT = {"reward", "success", "parts", "reason"}
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str)
@@ -26,19 +26,8 @@ def scored_file(out: str | None, source: object) -> Iterator[Callable[[Mapping[s
             raise InputError(f"--out {out} is the file being scored; choose another name")
         if not _replaceable(path):
             raise InputError(f"--out {out} exists and is not a scored file; choose another name")
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Half of a surrogate pair has no UTF-8 form, and its escape happens to be valid JSON.
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            yield lambda row: file.write(_line(row))
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"--out {out} cannot be written: {error.strerror}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+    with whole_file(out) as file:
+        yield lambda row: file.write(_line(row))
 
 
 def _replaceable(path: Path) -> bool:

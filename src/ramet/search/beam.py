@@ -2,10 +2,10 @@
 
 from statistics import fmean
 
-from ramet.config import Beam
 from ramet.core.tree import Tree
 from ramet.rollout.walk import Node
 from ramet.search.search import Search
+from ramet.sections import Beam
 
 
 async def beam(search: Search, settings: Beam) -> Tree:

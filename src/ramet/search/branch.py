@@ -6,12 +6,12 @@ Every token is a plain draw from the policy, so the tree can be given a policy g
 import random
 from dataclasses import replace
 
-from ramet.config import Branch
 from ramet.core.sampling import derive_seed
 from ramet.core.tree import Tree
 from ramet.rollout.policy import Policy
 from ramet.rollout.walk import Node
 from ramet.search.search import Search
+from ramet.sections import Branch
 
 
 async def branch(search: Search, settings: Branch, episodes: int) -> Tree:

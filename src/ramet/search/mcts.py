@@ -7,11 +7,11 @@ and ancestors are handed an expansion's best value, as one success is what a sea
 import math
 from dataclasses import dataclass, field
 
-from ramet.config import Mcts
 from ramet.core.sampling import derive_seed
 from ramet.core.tree import Tree
 from ramet.rollout.walk import Node
 from ramet.search.search import Search
+from ramet.sections import Mcts
 
 
 @dataclass(eq=False)

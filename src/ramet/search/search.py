@@ -1,7 +1,7 @@
 """What tree searches share: expanding a node, merging equal steps and states, and the budget."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
+from collections.abc import Coroutine, Hashable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -156,6 +156,3 @@ class Search:
 async def judged(reward: Reward, task: Task, episode: Episode, timeout: float | None) -> Score:
     with closing(UserCode(timeout)) as call:
         return total([as_score(await call(reward, task, episode))])
-
-
-Strategy = Callable[[Search], Awaitable[Tree]]

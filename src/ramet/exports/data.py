@@ -12,7 +12,7 @@ from ramet.core.message import Message
 from ramet.core.store import learnable_trees
 from ramet.core.tree import Tree, Turn
 from ramet.rewards.gold import gold_column
-from ramet.rollout.history import window
+from ramet.rollout.history import as_text, window
 from ramet.rollout.tool_prompt import as_plain_chat
 from ramet.runs.drafts import whole_file
 from ramet.search.ranking import best, by_verdict
@@ -135,10 +135,7 @@ class _Shapes:
     def _prompt(self, turns: list[Turn]) -> list[Message]:
         """What the last of `turns` answered."""
         shown = window(turns[:-1], turns[-1].inputs, self.config.turns_shown)
-        messages = [item if isinstance(item, dict) else _reply(item) for item in shown]
-        if self.config.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.config.system})
-        return as_plain_chat(messages)
+        return as_plain_chat(as_text(shown, self.config.system))
 
     def _bare(self, step: str) -> str:
         return step.removesuffix(self.config.step_separator or "")

@@ -19,6 +19,17 @@ def window(earlier: list[Turn], inputs: list[Message], turns: int | None) -> lis
     return history
 
 
+def as_text(history: list[Message | Turn], system: str | None) -> list[Message]:
+    """A window as messages alone, with `system` first unless it has its own."""
+    messages = [
+        item if isinstance(item, dict) else {"role": "assistant", "content": item.text}
+        for item in history
+    ]
+    if system is not None and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
+
+
 def _joined(opening: list[Message], observation: list[Message]) -> list[Message]:
     """Templates refuse two user messages in a row, and a tool's result with no call before it."""
     messages = list(opening)

@@ -7,7 +7,7 @@ from ramet.core.message import RENDERED, Message
 from ramet.core.sampling import Sampling
 from ramet.core.tree import Finish, Turn, joined, replies
 from ramet.engines.chat import ChatClient
-from ramet.rollout.history import window
+from ramet.rollout.history import as_text, window
 from ramet.rollout.policy import Ask, paused
 from ramet.rollout.tool_prompt import as_plain_chat
 
@@ -32,11 +32,9 @@ class HostedPolicy:
         begun = paused(path)
         earlier = list(map(joined, replies(path[: len(path) - len(begun)])))
         shown = window(earlier, begun[0].inputs if begun else inputs, self.history)
-        messages = [item if isinstance(item, dict) else item.message or {} for item in shown]
-        if messages[0]["role"] == RENDERED:
+        if isinstance(first := shown[0], dict) and first["role"] == RENDERED:
             raise ValueError("the prompt is already templated, which a chat API cannot take")
-        if self.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, _said("system", self.system))
+        messages = as_text(shown, self.system)
         if begun:
             so_far = "".join(turn.text for turn in begun)
             messages += [_said("assistant", so_far), _said("user", CONTINUE)]

@@ -175,7 +175,11 @@ def test_a_full_disk_gets_one_message_and_the_last_checkpoint_works(
         pytest.skip("this system has no /dev/full")
     with monkeypatch.context() as patch:
         patch.setattr(
-            *(("ramet.record.save_state", fill) if where == "checkpoint" else (Path, "open", open_))
+            *(
+                ("ramet.learning.save_state", fill)
+                if where == "checkpoint"
+                else (Path, "open", open_)
+            )
         )
         stopped = command(line)
     assert stopped.status == 1 and "Traceback" not in stopped.err

@@ -4,7 +4,7 @@ The names here and in `ramet.rewards`, `ramet.envs` and `ramet.tools` are the pu
 modules may change.
 """
 
-from ramet.api import ask, check, evaluate, export, export_data, padded, sample, score, train
+from ramet.api import ask, check, evaluate, export, export_data, padded, sample, score, serve, train
 from ramet.core.env import Env, Step
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.message import Message
@@ -37,5 +37,6 @@ __all__ = [
     "read_trees",
     "sample",
     "score",
+    "serve",
     "train",
 ]

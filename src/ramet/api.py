@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ramet.core.errors import InputError
 from ramet.core.tree import Episode, Tree
 
 
@@ -45,23 +46,43 @@ def train(
 
 
 def evaluate(
-    source: str | Path | None = None, /, *, quiet: bool = False, **options: Any
+    source: str | Path | None = None,
+    /,
+    *,
+    resume: bool | str | Path = False,
+    compare: Sequence[str | Path] = (),
+    quiet: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Measure a model on every row of `data` if that is given, or else on the held-out tasks."""
+    """Measure a model on every row of `data` if that is given, or else on the held-out tasks.
+
+    `compare` names more models, runs or TOML files, to be measured on the same tasks and seeds.
+    """
+    from ramet import comparing, evaluation
     from ramet.job import Job
+    from ramet.resuming import resumed_job
     from ramet.runs.display import Display
     from ramet.seeds import over_seeds
     from ramet.sets import evaluation_set
 
+    split = "all" if "data" in options else "held-out"
     if options.get("search", "independent") != "independent":
-        split = "all" if "data" in options else "held-out"
-        return sample(source, quiet=quiet, **{"split": split} | options)
-    job, display = Job.load(source, options), Display(quiet)
-    rules = job.rules()
-    tasks = evaluation_set(job, rules, every_row="data" in options)
-    from ramet import evaluation
+        if compare:
+            raise InputError("--compare plays independent episodes, so leave out --search")
+        return sample(source, resume=resume, quiet=quiet, **{"split": split} | options)
+    # The stored run must say which tasks it is on, for when it is resumed.
+    options = options if resume and "data" not in options else options | {"split": split}
+    job = resumed_job(source, options, resume) if resume else Job.load(source, options)
+    display, rules = Display(quiet), job.rules()
+    tasks = evaluation_set(job, rules, every_row=job.config.split == "all")
 
-    return over_seeds(job, lambda one: evaluation.evaluate(one, rules, tasks, display), display)
+    def measure(each: Job) -> dict[str, Any]:
+        return evaluation.evaluate(each, rules, tasks, display)
+
+    if compare:
+        others = [compare] if isinstance(compare, str | Path) else compare
+        return comparing.compare(job, list(map(str, others)), measure, display)
+    return over_seeds(job, measure, display)
 
 
 def sample(
@@ -89,6 +110,27 @@ def sample(
     options = ({"split": "all"} if "data" in options else {}) | options
     job = resumed_job(source, options, resume) if resume else Job.load(source, options)
     return over_seeds(job, lambda seeded: sampling.sample(seeded, display), display)
+
+
+def serve(
+    source: str | Path | None = None,
+    /,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    max_request_mb: float = 8,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Answer OpenAI chat requests until Ctrl-C, and record each call in `out`."""
+    from ramet import serving
+    from ramet.job import Job
+    from ramet.runs.display import Display
+
+    if not 0 < max_request_mb <= 1024:
+        raise InputError(f"--max-request-mb is {max_request_mb}, but it should be from 0 to 1024")
+    job = Job.load(source, options).changed(deterministic=False)
+    return serving.serve(job, host, port, int(max_request_mb * 2**20), Display(quiet))
 
 
 def ask(

@@ -65,7 +65,8 @@ class _Check:
         limit = config.limit or (None if cheap else OWN_CODE_TASKS)
         # Spread out, as files are often sorted by topic or by database.
         tried = tasks[:: max(1, len(tasks) // limit)][:limit] if limit else tasks
-        self._lengths(self._resets(tried))
+        if not config.agent:
+            self._lengths(self._resets(tried))
         self._gold(tried)
         self._empty(tried)
         if self.prompt is not None:
@@ -124,7 +125,7 @@ class _Check:
         return [(task, result[0]) for task, result in results if not isinstance(result, str)]
 
     def _lengths(self, openings: list[tuple[Task, list[Message]]]) -> None:
-        if not self.config.model or self.config.engine != "local":
+        if not self.config.model or self.config.hosted:
             if openings:
                 self.prompt = "\n".join(f"{m['role']}: {m['content']}" for m in openings[0][1])
             self._add(
@@ -163,8 +164,8 @@ class _Check:
         async def attempt(task: Task) -> Score | None:
             reward = self.rules.of(task).reward
             getattr(reward, "check", lambda task: None)(task)
-            is_game = game_of(self.rules.of(task).make_env)
-            gold = None if is_game else getattr(reward, "gold_reply", gold_column)(task)
+            plays = self.rules.of(task).agent or game_of(self.rules.of(task).make_env)
+            gold = None if plays else getattr(reward, "gold_reply", gold_column)(task)
             return None if gold is None else await try_reply(self.rules, task, str(gold))
 
         results = [(task, result) for task, result in self._each(attempt, tasks) if result]
@@ -175,7 +176,7 @@ class _Check:
             if isinstance(result, Score) and not result.success
         ]
         if not results:
-            self._add("gold", "note", "the tasks have no gold answer to try")
+            self._add("gold", "note", "the tasks have no gold answer to try as the reply")
         elif broken or knows_gold:
             fine = f"all {len(results):,} gold answers pass their own checker"
             self._note("gold", fine, broken + refused, "problem", "tasks whose gold does not pass")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ramet
-from ramet.core.errors import InputError, StorageError, suggest
+from ramet.core.errors import InputError, Lost, StorageError, suggest
 from ramet.core.signals import sigterm_as_interrupt
 from ramet.flags import Parser, pairs
 from ramet.runs.display import console, printable
@@ -21,6 +21,7 @@ _SCORING = (
     *("reward", "reward_options", "add_rewards", "penalty", "columns", "step_timeout"),
     *("db", "db_root", "match", "sql", "max_new_tokens"),
 )
+_NOT_STORED = ("resume", "stored", "compare", "host", "port", "max_request_mb")
 _EXPORTS = {
     "model": {"out", "adapter", "checkpoint", "dtype", "trust_remote_code"},
     "format": {"format", "out", "include_wrong"},
@@ -32,21 +33,24 @@ def train(arguments: list[str]) -> None:
     """Train a model."""
     parser = Parser("train [RECIPE | run.toml]", "Train a model.")
     about = "Go on from the newest checkpoint of this run, or of the one in --out."
-    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="RUN", help=about)
+    _add_resume(parser, about)
     _run_job(parser, arguments, ramet.train)
 
 
 def evaluate(arguments: list[str]) -> None:
     """Measure a model on tasks."""
     about = "Measure a model on every row of --data, or else on the held-out tasks."
-    _run_job(Parser("eval [RECIPE | run.toml | RUN]", about), arguments, ramet.evaluate)
+    parser = Parser("eval [RECIPE | run.toml | RUN]", about)
+    _add_resume(parser)
+    about = "More models, runs or TOML files, to measure on the same tasks and seeds."
+    parser.add_argument("--compare", nargs="+", default=[], metavar="MODEL", help=about)
+    _run_job(parser, arguments, ramet.evaluate)
 
 
 def sample(arguments: list[str]) -> None:
     """Sample or search a tree for each task."""
     parser = Parser("sample [RECIPE | run.toml | RUN]", "Grow and store a tree for each task.")
-    about = "Go on where this run stopped, or the one in --out."
-    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="RUN", help=about)
+    _add_resume(parser)
     parser.add_argument("--stored", metavar="RUN", help="Rank its trees again, and sample nothing.")
     _run_job(parser, arguments, ramet.sample)
 
@@ -71,6 +75,19 @@ def ask(arguments: list[str]) -> None:
     else:
         after_prompt = episode.messages[len(episode.turns[0].inputs) :]
         print(printable("\n\n".join(message["content"].strip() for message in after_prompt)))
+
+
+def serve(arguments: list[str]) -> None:
+    """Answer OpenAI chat requests, and record them."""
+    about = "Serve an OpenAI-compatible chat endpoint that records each call as a turn."
+    parser = Parser("serve [RECIPE | run.toml | RUN]", about)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="Any but loopback needs a token in RAMET_TOKEN.")
+    add("--port", type=int, default=8000, help="0 is any that is free. [8000]")
+    add(
+        "--max-request-mb", type=float, default=8, metavar="MB", help="Larger ones are refused. [8]"
+    )
+    _run_job(parser, arguments, ramet.serve)
 
 
 def score(arguments: list[str]) -> None:
@@ -156,6 +173,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "eval": evaluate,
     "sample": sample,
     "ask": ask,
+    "serve": serve,
     "score": score,
     "check": check,
     "export": export,
@@ -182,7 +200,7 @@ def main(arguments: list[str] | None = None) -> int:
     except InputError as error:
         _say(f"error: {error}", "red")
         return 2
-    except StorageError as error:
+    except (StorageError, Lost) as error:
         _say(f"error: {error}", "red")
         return 1
     except KeyboardInterrupt:
@@ -202,13 +220,19 @@ def _say(text: str, style: str) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
 
 
+def _add_resume(
+    parser: Parser, about: str = "Go on where this run stopped, or the one in --out."
+) -> None:
+    parser.add_argument("--resume", nargs="?", const=True, default=False, metavar="RUN", help=about)
+
+
 def _run_job(
     parser: Parser, arguments: list[str], run: Callable[..., dict[str, Any]]
 ) -> dict[str, Any]:
     parser.add_argument("source", nargs="?", metavar="RECIPE", help=_SOURCE)
     parser.add_options()
     args, options = parser.read(arguments)
-    options |= {name: vars(args)[name] for name in ("resume", "stored") if name in args}
+    options |= {name: vars(args)[name] for name in _NOT_STORED if name in args}
     return _run(args.json, lambda: run(args.source, **options))
 
 

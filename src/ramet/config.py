@@ -1,6 +1,7 @@
 """Every option, once. This schema gives the flags, their help, the TOML keys and the validation."""
 
 import datetime
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -10,6 +11,7 @@ from ramet.sections import (
     Api,
     Beam,
     Branch,
+    Cluster,
     Count,
     Critic,
     Decay,
@@ -25,12 +27,22 @@ from ramet.sections import (
     Sql,
     Variant,
     Whole,
+    listed,
 )
 
 Algorithm = Annotated[
     Literal["grpo", "dr-grpo", "dapo", "rloo", "reinforce++", "gspo", "cispo", "ppo", "sft"],
     BeforeValidator(canonical),
 ]
+
+Engine = Annotated[
+    Literal["local", "vllm", "sglang", "lmdeploy", "llama.cpp", "openai", "anthropic"],
+    BeforeValidator(lambda name: re.sub(r"^llama.?cpp$", "llama.cpp", str(name).lower())),
+]
+
+
+def _comma_separated(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 class Config(Section):
@@ -45,6 +57,9 @@ class Config(Section):
     reward: str | None = None
     """gsm8k, math, ifeval, sql, reasoning-gym, classifier:NAME, judge:NAME, module:name or
     file.py:name."""
+    agent: str | None = None
+    """Your own agent, in place of an environment: file.py:name of a function that takes a task and
+    the base URL of an OpenAI-compatible API, and returns a reward."""
     out: str | None = None
     """The run's folder. By default, runs/NAME-DATE-TIME."""
     save_every: Whole = 50
@@ -55,6 +70,8 @@ class Config(Section):
     """Decides the order of tasks and every sample."""
     seeds: tuple[int, ...] = ()
     """Run once with each of these, and report the mean and deviation."""
+    trackers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(listed)] = ()
+    """tensorboard or wandb, or both: they get the metrics and a few episodes."""
 
     eval_data: str | None = None
     """Tasks to evaluate on, in place of a held-out part of the data."""
@@ -261,10 +278,24 @@ class Config(Section):
     adapter: str | None = None
     """A LoRA adapter to start from, and to go on training."""
 
-    engine: Literal["local", "openai"] = "local"
-    """What samples: a model in this process, or an OpenAI-compatible chat API."""
-    base_url: str | None = None
-    """That API's address, as http://localhost:8000/v1. By default, OpenAI's."""
+    engine: Engine = "local"
+    """What samples: ramet's own engine, an inference engine, or a chat API."""
+    base_url: Annotated[str | None, BeforeValidator(_comma_separated)] = None
+    """The server, as http://localhost:8000/v1; or its replicas, with commas between. Without it,
+    vllm and lmdeploy run in this process, and openai and anthropic are their makers' own."""
+    engine_options: dict[str, Any] = {}
+    """Arguments for vLLM or LMDeploy in this process, as tensor_parallel_size=2."""
+    generation_options: dict[str, Any] = {}
+    """More fields for each request to an engine or API, as reasoning_effort=low."""
+    weights_folder: str | None = None
+    """Where new weights are put for an inference engine, which must see them at the same path. By
+    default, a temporary folder."""
+    learners: Count = 1
+    """Processes that share the weights and the gradient's work, through Ray and FSDP2."""
+    workers: Count | None = None
+    """Ray actors that play episodes. By default none; or on a cluster, one for each learner."""
+    staleness: Whole = 0
+    """Sample up to this many steps ahead while learning goes on. 0 is synchronous."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -289,9 +320,30 @@ class Config(Section):
     branch: Branch = Branch()
     judge: Judge = Judge()
     api: Api = Api()
+    cluster: Cluster = Cluster()
     sql: Sql = Sql()
     penalty: Penalty = Penalty()
     evaluation: Evaluation = Evaluation()
+
+    @property
+    def hosted(self) -> bool:
+        """Whether the policy is a chat API, which gives text and no token ids."""
+        return self.engine in ("openai", "anthropic")
+
+    @property
+    def external(self) -> bool:
+        """Whether an inference engine samples, from weights of its own."""
+        return self.engine != "local" and not self.hosted
+
+    @property
+    def on_server(self) -> bool:
+        """Whether the policy's weights are in no process of ramet's."""
+        return self.hosted or (self.external and bool(self.base_url))
+
+    def on_ray(self, *, training: bool) -> bool:
+        cluster = self.cluster
+        asked = self.workers or cluster.address or cluster.env_workers
+        return bool(asked or (training and (self.learners > 1 or self.staleness)))
 
     @property
     def turns_shown(self) -> int | None:

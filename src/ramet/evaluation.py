@@ -2,21 +2,27 @@
 
 import logging
 import time
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from ramet import samplers
 from ramet.core.errors import InputError, describe
+from ramet.core.store import read_trees
 from ramet.core.task import ENV, Task
 from ramet.core.tree import Episode, Tree
 from ramet.envs.games.baselines import baselines
 from ramet.job import Job
+from ramet.placing import open_sampler
 from ramet.plugins.envs import game_of
+from ramet.resuming import same_job, trees_so_far
 from ramet.rollout.rules import Rules
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder, check_free
 from ramet.runs.health import Failures
-from ramet.runs.stats import summarize
-from ramet.samplers import open_sampler
+from ramet.runs.stats import is_known, summarize
 from ramet.samplers.sampler import Sampler
 from ramet.settings import dump_config
 
@@ -24,25 +30,48 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dict[str, Any]:
-    check_free(job.config.out)
-    name, text = f"eval-{job.name}", dump_config(job.config)
-    with (
-        open_sampler(job.config, rules, tasks) as sampler,
-        closing(RunFolder.create(job.config.out, name, text)) as run,
-    ):
-        display.say(f"{sampler}; {len(tasks):,} tasks")
+    path, done = Path(job.config.out or "").expanduser(), list[Tree]()
+    with ExitStack() as stack:
+        if resumes := job.resume and (path / "config.toml").is_file():
+            if any((path / name).exists() for name in ("metrics.jsonl", "trees/samples.jsonl")):
+                raise InputError(f"{path} is not a run of `ramet eval`")
+            run = stack.enter_context(closing(RunFolder(path).lock()))
+            job = same_job(job, run, "eval", free=() if job.config.mix else ("limit",))
+            done = list(trees_so_far(run, "eval", _by_environment(rules, tasks)))
+            # What failed just before a run stopped is likely why it stopped, and is played again.
+            while done and not (path / "summary.json").exists() and _any_failed(done[-1]):
+                done.pop()
+        else:
+            check_free(job.config.out, resume=job.resume)
+        sampler, text = (
+            stack.enter_context(open_sampler(job, rules, tasks)),
+            dump_config(job.config),
+        )
+        if resumes:
+            run.keep_rows("trees/eval", len(done))
+            run.write_text("config.toml", text)
+        else:
+            made = RunFolder.create(job.config.out, f"eval-{job.name}", text, resume=job.resume)
+            run = stack.enter_context(closing(made))
+        display.say(f"{sampler}; {len(tasks):,} tasks" + f", {len(done):,} of them done" * resumes)
+        sampler.keep_tokenizer(run)
         try:
-            trees, summary = measure(sampler, tasks, run, display, "eval")
-        except InputError:
-            run.discard()
+            trees, summary = measure(sampler, tasks, run, display, "eval", done)
+        except (InputError, KeyboardInterrupt):
+            file = run.path / "trees/eval.jsonl"
+            if file.exists() and any(is_known(tree.episodes()) for tree in read_trees(file)):
+                display.say(f"Stopped. To go on: ramet eval {run.path} --resume")
+            else:
+                run.discard()
             raise
-    summary["out"] = str(run.path)
-    run.write_summary(summary)
+        summary |= sampler.usage() | {"out": str(run.path)}
+        run.write_summary(summary)
     display.answers({"reply": trees}, 3)
     display.breakdown({"result": summary})
     display.say()
     display.evaluation("result", summary)
-    display.say(f"The episodes are in {run.path / 'trees'}")
+    display.usage(summary)
+    display.say(f"Read the episodes: ramet view {run.path}")
     return summary
 
 
@@ -50,10 +79,14 @@ def ask(job: Job, question: str, data: dict[str, Any]) -> Episode:
     """One episode with the job's prompt and environment, and no reward: there is no gold."""
     if not question.strip():
         raise InputError("the question is empty")
+    if job.config.agent:
+        raise InputError("this run's agent is your own program: point it at `ramet serve RUN`")
     task = Task("question", question, data, origin="the question")
     job = job.changed(evaluation=job.config.evaluation.model_copy(update={"samples": 1}))
-    with open_sampler(job.config, job.rules(scored=False), [task]) as sampler:
-        (episode,) = sampler.for_evaluation([task], lambda tree: None)[0].episodes()
+    trees: list[Tree] = []
+    with samplers.open_sampler(job.config, job.rules(scored=False), [task]) as sampler:
+        sampler.for_evaluation([task], trees.append)
+    (episode,) = trees[0].episodes()
     if episode.error:
         raise InputError(episode.error)
     return episode
@@ -65,39 +98,53 @@ def measure(
     run: RunFolder,
     display: Display,
     name: str,
+    done: Sequence[Tree] = (),
     *,
     with_baselines: bool = True,
 ) -> tuple[list[Tree], dict[str, Any]]:
-    """Play `tasks` with the evaluation settings, writing each tree to `trees/NAME.jsonl`."""
-    settings = sampler.config.evaluation
-    failures, done = Failures(len(tasks) * settings.samples), 0
+    """Play `tasks` with the evaluation settings, writing each tree to `trees/NAME.jsonl`.
+
+    `done` holds the trees that the file has already.
+    """
+    settings, trees = sampler.config.evaluation, list(done)
+    failures = Failures(len(tasks) * settings.samples)
     with display.bar("evaluating") as progress:
 
         def each(tree: Tree) -> None:
-            nonlocal done
-            done += 1
+            trees.append(tree)
             run.add_trees(name, [tree])
-            progress(done / len(tasks), f"{done} of {len(tasks)} tasks")
+            progress(len(trees) / len(tasks), f"{len(trees)} of {len(tasks)} tasks")
             failures.note([tree])
             if failures.hopeless():
                 failures.judge()
 
         # One environment after another, so that each has a time of its own.
-        trees, by_env = [], {}
-        for env in sampler.rules.variants or [""]:
-            if own := [task for task in tasks if not env or task.data[ENV] == env]:
-                start = time.perf_counter()
-                trees += (grown := sampler.for_evaluation(own, each))
-                by_env[env] = summarize(grown, settings.by) | {
-                    "seconds": time.perf_counter() - start
-                }
-                if with_baselines:
-                    by_env[env] |= _baselines(sampler, own)
+        by_env, first = {}, 0
+        for env, group in groupby(_by_environment(sampler.rules, tasks), _env_of(sampler.rules)):
+            own, start = list(group), time.perf_counter()
+            sampler.for_evaluation(own, each, len(trees) - first)
+            by_env[env] = summarize(trees[first : (first := first + len(own))], settings.by)
+            by_env[env] |= {"seconds": time.perf_counter() - start}
+            if with_baselines:
+                by_env[env] |= _baselines(sampler, own)
     failures.judge()
     if "" in by_env:
         return trees, by_env[""]
     seconds = sum(summary["seconds"] for summary in by_env.values())
     return trees, summarize(trees, settings.by) | {"seconds": seconds, "by_env": by_env}
+
+
+def _env_of(rules: Rules) -> Callable[[Task], str]:
+    return lambda task: task.data[ENV] if rules.variants else ""
+
+
+def _by_environment(rules: Rules, tasks: list[Task]) -> list[Task]:
+    names, env_of = [*rules.variants, ""], _env_of(rules)
+    return sorted(tasks, key=lambda task: names.index(env_of(task)))
+
+
+def _any_failed(tree: Tree) -> bool:
+    return any(turn.error for turn in tree.turns)
 
 
 def _baselines(sampler: Sampler, tasks: list[Task]) -> dict[str, Any]:

@@ -17,7 +17,16 @@ from ramet.data.generated import REASONING_GYM, reasoning_gym_rows, word_problem
 from ramet.data.split import hold_out
 from ramet.data.tasks import read_tasks
 from ramet.plugins.algorithm import check_algorithm
-from ramet.plugins.envs import BUILT_IN, GAMES, ON_PROMPTS, default_turns, game_of, make_env
+from ramet.plugins.engines import check_trainable
+from ramet.plugins.envs import (
+    BUILT_IN,
+    GAMES,
+    ON_PROMPTS,
+    default_turns,
+    game_of,
+    make_agent,
+    make_env,
+)
 from ramet.plugins.rewards import REWARDS, make_reward
 from ramet.plugins.user_code import IN_MEMORY, name_of
 from ramet.presets import PRESETS
@@ -28,7 +37,7 @@ from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
 
 _OBJECTS = ("data", "eval_data", "conversations", *CODE)
-_OWN_ENV_TIMEOUT = 120.0
+_OWN_ENV_TIMEOUT, _STALE_CAP = 120.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -70,11 +79,14 @@ class Job:
 
     @property
     def needs_prompt(self) -> bool:
-        return self.config.env is None or self.config.env in ON_PROMPTS
+        return not self.config.agent and self.config.env in (None, *ON_PROMPTS)
 
     @property
     def has_reward(self) -> bool:
-        return bool(self.config.reward or self.config.mix or self.config.env not in (None, "tools"))
+        config = self.config
+        return bool(
+            config.reward or config.agent or config.mix or config.env not in (None, "tools")
+        )
 
     @property
     def with_database(self) -> Config:
@@ -91,7 +103,7 @@ class Job:
             names = ", ".join(REWARDS)
             raise InputError(f"give a --reward ({names} or file.py:name), or an --env that pays")
         env = make_env(config, self.objects.get("env"), self.objects.get("tools"))
-        if config.legal_only and self.needs_prompt:
+        if config.legal_only and (self.needs_prompt or config.agent):
             raise InputError("--legal-only needs an --env that lists its choices, as games do")
         return Rules(
             env,
@@ -101,7 +113,8 @@ class Job:
             config.step_timeout,
             config.failure_reward,
             config.legal_only,
-            cheap_to_start=config.env is None or config.env in BUILT_IN,
+            cheap_to_start=not config.agent and config.env in (None, *BUILT_IN),
+            agent=make_agent(config, self.objects.get("agent")),
         )
 
     def source(self, key: str) -> Any:
@@ -147,11 +160,7 @@ class Job:
         if not self.resume:
             check_free(config.out)
         check_algorithm(config)
-        if config.engine != "local":
-            raise InputError(
-                "a hosted model's replies have no token ids, so it cannot be trained. To learn "
-                "from it, give a run of `ramet sample` to --algorithm sft --conversations"
-            )
+        check_trainable(config)
         if (config.temperature == 0 or config.top_k == 1) and config.credit != "best":
             raise InputError(
                 "greedy samples have no policy gradient: raise --temperature or --top-k"
@@ -190,11 +199,18 @@ class Job:
 
 def _completed(config: Config) -> Config:
     """Fill in what follows from the rest, so that the stored config says all of it."""
-    given = {"date": config.date or datetime.date.today()}
+    given: dict[str, Any] = {"date": config.date or datetime.date.today()}
     # TOML cannot say that a preset's value was unset, so what that stands for is stored.
     unset = config.clip_high is None and "clip_high" in PRESETS[config.algorithm]
+    if config.staleness:
+        # Samples from older weights need their ratio to the present ones.
+        given |= {"importance_cap": config.importance_cap or _STALE_CAP}
+    if config.agent:
+        if config.env or config.mix or config.tools:
+            raise InputError("--agent plays its own episodes: leave out --env, --mix and --tools")
+        given |= {"max_turns": config.max_turns or default_turns(config.agent)}
     dated = config.model_copy(update=given | ({"clip_high": config.clip} if unset else {}))
-    if config.mix:
+    if config.mix or config.agent:
         return dated
     if config.evaluation.mix:
         raise InputError("--evaluation.mix needs --mix, the environments to train on")

@@ -57,7 +57,7 @@ def make_renderer(config: Config) -> tuple[Renderer, int]:
 def openings(rules: Rules, tasks: list[Task], loop: Loop) -> Iterator[tuple[Task, list[Message]]]:
     """A user's environment may be slow or costly to start, so it is not started just to look."""
     for task in tasks:
-        if rules.of(task).make_env is SingleTurn:
+        if rules.of(task).make_env is SingleTurn and not rules.of(task).agent:
             yield task, task.messages
             continue
         if not rules.of(task).cheap_to_start:
@@ -68,6 +68,18 @@ def openings(rules: Rules, tasks: list[Task], loop: Loop) -> Iterator[tuple[Task
             continue
         except Exception as error:
             raise InputError(f"{task.origin}: {describe(error)}") from error
+
+
+def longest_prompt(
+    renderer: Renderer, limit: int, rules: Rules, tasks: list[Task], loop: Loop
+) -> int:
+    longest = 0
+    for task, messages in openings(rules, tasks, loop):
+        try:
+            longest = max(longest, prompt_length(renderer, messages, limit))
+        except InputError as error:
+            raise InputError(f"{task.origin}: {error}") from error
+    return longest
 
 
 def prompt_length(renderer: Renderer, messages: list[Message], limit: int) -> int:

@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from ramet.core.errors import InputError, StorageError
+from ramet.core.errors import InputError, Lost, StorageError
 from ramet.core.signals import uninterrupted
 from ramet.core.task import ENV
 from ramet.core.tree import Tree
@@ -17,7 +16,6 @@ from ramet.job import Job
 from ramet.learn.batch import flat_tokens
 from ramet.learn.filters import spread
 from ramet.learn.schedule import Progress, Schedule
-from ramet.learn.state import load_state, save_state
 from ramet.plugins.algorithm import compares_within_groups
 from ramet.resuming import fingerprint
 from ramet.runs import checkpoints
@@ -30,7 +28,6 @@ from ramet.sets import Sets
 from ramet.settings import dump_config
 from ramet.trainer import Trainer
 from ramet.watch import Standing, Watch
-from ramet.weights import write_model
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +48,6 @@ class Record:
         config, text = job.config, dump_config(job.config)
         state = checkpoint.state if checkpoint else {}
         self.progress = at = Progress(**state.get("progress", {"kl": config.kl}))
-        if checkpoint:
-            load_state(trainer.optimizer, checkpoint.path)
-            trainer.sampler.update(at.step)
         if run:
             checkpoints.roll_back(run, checkpoint)
             run.write_text("config.toml", text)
@@ -81,6 +75,9 @@ class Record:
         sets, step = self.sets, self.progress.step
         self.run.add_rows("metrics")
         (self.run.path / "checkpoints").mkdir(exist_ok=True)
+        self.trainer.sampler.keep_tokenizer(self.run)
+        if self.config.keep_checkpoints:
+            self.trainer.learner.check_sees(self.run.path / "checkpoints")
         doing = f"going on from step {step} in" if step else "writing to"
         self.display.say(
             f"{self.trainer.sampler}; {len(sets.training):,} training tasks, "
@@ -118,7 +115,7 @@ class Record:
             stats["by_env"] = summarize(trees, [ENV])["by"][ENV]
         varied = sum(spread(tree) > 0 for tree in trees)
         row = {"step": at.step, **stats, **metrics, "tokens_flat": sum(map(flat_tokens, trees))}
-        row |= {"groups_with_signal": varied, "learners": 1}
+        row |= {"groups_with_signal": varied, "learners": self.config.learners}
         self.run.add_trees(f"step-{at.step:06}", trees)
         self.run.add_rows("metrics", row)
         skipped = self.summary.get("updates_skipped", 0) + row["updates_skipped"]
@@ -161,6 +158,7 @@ class Record:
         if self.config.evaluation.every:
             self.watch.validate(steps, self._write_model)
             summary["best"] = self.watch.standing.best
+        summary |= self.trainer.sampler.usage()
         self.run.write_summary(summary)
 
         if self.sets.held_out:
@@ -184,7 +182,7 @@ class Record:
             return
         state = {"progress": asdict(at), "standing": asdict(self.watch.standing)}
         more = {"evaluations": len(self.watch.results), "tasks": fingerprint(self.sets)}
-        tensors = partial(save_state, self.trainer.optimizer)
+        tensors = self.trainer.learner.save
         with uninterrupted():
             checkpoints.write(
                 self.run, at.step, state | more | {"summary": self.summary}, tensors, keep
@@ -196,6 +194,9 @@ class Record:
 
     def _abandon(self, error: BaseException) -> None:
         step, path = self.progress.step, self.run.path
+        if isinstance(error, Lost):
+            error.run = path
+            return
         if isinstance(error, InputError) and not step:
             self.run.discard()
             return
@@ -205,7 +206,7 @@ class Record:
                     self._checkpoint()
                     if stamped_step(path / "model") != step:
                         self.run.save("model", self._write_model)
-                except StorageError as fault:
+                except (StorageError, Lost) as fault:
                     log.warning("%s", fault)
             with suppress(StorageError):
                 ended = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
@@ -216,5 +217,4 @@ class Record:
             )
 
     def _write_model(self, folder: Path) -> None:
-        model, renderer = self.trainer.sampler.model, self.trainer.sampler.renderer
-        write_model(folder, model.module, model.adapter, renderer, self.progress.step)
+        self.trainer.learner.write_model(folder, self.trainer.sampler.renderer, self.progress.step)

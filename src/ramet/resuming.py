@@ -9,12 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ramet.config import Config
 from ramet.core.errors import InputError
+from ramet.core.store import read_trees
+from ramet.core.task import Task
+from ramet.core.tree import Tree
 from ramet.data.split import identity
 from ramet.job import Job
 from ramet.runs.checkpoints import Checkpoint, newest_whole
 from ramet.runs.folder import RunFolder, check_free
+from ramet.sections import Cluster
 from ramet.sets import Sets
 from ramet.settings import dump_config, load_config, read_options, recipes
 
@@ -25,7 +28,8 @@ MAY_CHANGE = (
     *("evaluation.every", "evaluation.patience", "step_timeout", "trust_remote_code"),
     *("device", "dtype", "micro_batch_tokens", "activation_checkpointing", "kv_cache_mb"),
     *("episodes_at_once", "base_url", "api.key_variable", "api.concurrency", "api.retries"),
-    "api.timeout",
+    *("api.timeout", "api.requests_per_minute", "api.token_cap", "weights_folder", "trackers"),
+    *("learners", "workers", *(f"cluster.{name}" for name in Cluster.model_fields)),
 )
 
 
@@ -69,9 +73,7 @@ def claimed(job: Job, sets: Sets) -> Iterator[tuple[Job, RunFolder | None, Check
         yield job, None, None
         return
     with closing(RunFolder(path).lock()) as run:
-        stored = load_config(path / "config.toml")
-        job = job.changed(date=stored.date)
-        check_same(stored, job.config, f"train {path}")
+        job = same_job(job, run, "train")
         if checkpoint := newest_whole(run):
             if checkpoint.state["tasks"] != fingerprint(sets):
                 raise InputError(f"the tasks are no longer those that {path} was started with")
@@ -92,8 +94,21 @@ def fingerprint(sets: Sets) -> str:
     return digest.hexdigest()[:16]
 
 
-def check_same(stored: Config, config: Config, command: str, free: Collection[str] = ()) -> None:
-    was, now = (_flat(tomllib.loads(dump_config(each))) for each in (stored, config))
+def trees_so_far(run: RunFolder, name: str, tasks: list[Task]) -> Iterator[Tree]:
+    """They must be those of the first tasks. A half-written one is cut off."""
+    file = run.path / f"trees/{name}.jsonl"
+    for tree, task in zip(read_trees(file) if file.exists() else (), [*tasks, None], strict=False):
+        if not task or (task.id, identity(task)) != (tree.task.id, identity(tree.task)):
+            raise InputError(f"the tasks no longer begin with those that {run.path} has sampled")
+        yield tree
+    run.mend(f"trees/{name}")
+
+
+def same_job(job: Job, run: RunFolder, command: str, free: Collection[str] = ()) -> Job:
+    """`job` with the run's date, unless it differs from the run in what may not change."""
+    stored = load_config(run.path / "config.toml")
+    job = job.changed(date=stored.date)
+    was, now = (_flat(tomllib.loads(dump_config(each))) for each in (stored, job.config))
     changes = [
         f"--{key.replace('_', '-')} (it was {was.get(key)!r:.60}, and is now {now.get(key)!r:.60})"
         for key in was | now
@@ -102,8 +117,10 @@ def check_same(stored: Config, config: Config, command: str, free: Collection[st
     if changes:
         raise InputError(
             f"a resumed run cannot change {' or '.join(changes[:4])}. To go on as before: "
-            f"ramet {command} --resume. Without --resume, that starts a new run from this one"
+            f"ramet {command} {run.path} --resume. Without --resume, that starts a new run from "
+            "this one"
         )
+    return job
 
 
 def _flat(values: Mapping[str, Any]) -> dict[str, Any]:

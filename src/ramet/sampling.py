@@ -10,23 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from ramet.core.errors import InputError
-from ramet.core.store import learnable_trees, read_trees
+from ramet.core.store import learnable_trees
 from ramet.core.task import Task
 from ramet.core.threads import Loop
 from ramet.core.tree import Tree
-from ramet.data.split import identity
 from ramet.job import Job
+from ramet.placing import open_sampler
 from ramet.plugins.search import Grower
-from ramet.resuming import check_same
+from ramet.resuming import same_job, trees_so_far
 from ramet.runs.display import Display, percent
 from ramet.runs.folder import RunFolder, check_free
 from ramet.runs.health import Failures
 from ramet.runs.stats import is_known, wilson
-from ramet.samplers import open_sampler
 from ramet.sets import sampling_set
-from ramet.settings import dump_config, load_config
+from ramet.settings import dump_config
 
-_FILE = "trees/samples"
 _RANKED_AT_ONCE = 64
 
 
@@ -42,7 +40,7 @@ def sample(job: Job, display: Display) -> dict[str, Any]:
             run = stack.enter_context(closing(RunFolder(path).lock()))
             job = _gone_on(job, run, tasks, totals)
         grower, left = Grower(job.config, job.objects), tasks[totals.tasks :]
-        sampler = stack.enter_context(open_sampler(job.config, rules, left))
+        sampler = stack.enter_context(open_sampler(job, rules, left))
         text = dump_config(job.config)
         if resumes:
             run.write_text("config.toml", text)
@@ -52,8 +50,9 @@ def sample(job: Job, display: Display) -> dict[str, Any]:
         done = f", {totals.tasks:,} of them done" if resumes else ""
         display.say(f"{sampler}; {len(tasks):,} tasks{done}; writing to {run.path}")
         with _writer(run, totals, len(tasks), display) as write:
-            sampler.search(grower, left, "sample", write)
-        return _finish(run, totals, grower, display, judged=job.has_reward)
+            sampler.keep_tokenizer(run)
+            sampler.loop.run(sampler.search(grower, tasks, "sample", write, totals.tasks))
+        return _finish(run, totals, grower, display, sampler.usage(), judged=job.has_reward)
 
 
 def rank_again(
@@ -76,7 +75,7 @@ def rank_again(
             while batch := list(itertools.islice(trees, _RANKED_AT_ONCE)):
                 for tree in loop.run(ranked(batch)):
                     write(tree)
-        return _finish(run, totals, grower, display, judged=job.has_reward)
+        return _finish(run, totals, grower, display, {}, judged=job.has_reward)
 
 
 class _Totals:
@@ -122,15 +121,9 @@ def _gone_on(job: Job, run: RunFolder, tasks: list[Task], totals: _Totals) -> Jo
     """Count the trees that are there, which must be those of the first tasks."""
     if (run.path / "metrics.jsonl").exists() or (run.path / "trees/eval.jsonl").exists():
         raise InputError(f"{run.path} is not a run of `ramet sample`")
-    stored = load_config(run.path / "config.toml")
-    job = job.changed(date=stored.date)
-    check_same(stored, job.config, f"sample {run.path}", free=("limit", "range"))
-    file = run.path / f"{_FILE}.jsonl"
-    for tree, task in zip(read_trees(file) if file.exists() else (), [*tasks, None], strict=False):
-        if not task or (task.id, identity(task)) != (tree.task.id, identity(tree.task)):
-            raise InputError(f"the tasks no longer begin with those that {run.path} has sampled")
+    job = same_job(job, run, "sample", free=("limit", "range"))
+    for tree in trees_so_far(run, "samples", tasks):
         totals.add(tree)
-    run.mend(_FILE)
     return job
 
 
@@ -179,9 +172,15 @@ def _writer(
 
 
 def _finish(
-    run: RunFolder, totals: _Totals, grower: Grower, display: Display, *, judged: bool
+    run: RunFolder,
+    totals: _Totals,
+    grower: Grower,
+    display: Display,
+    usage: dict[str, Any],
+    *,
+    judged: bool,
 ) -> dict[str, Any]:
-    summary = totals.summary()
+    summary = totals.summary() | usage
     summary |= {"sees_verdicts": grower.sees_verdicts, "out": str(run.path)}
     run.write_summary(summary)
     failed = f", {summary['failed']:,} failed" if summary["failed"] else ""
@@ -189,6 +188,7 @@ def _finish(
         f"{summary['tasks']:,} tasks, {summary['episodes']:,} episodes{failed}, "
         f"{summary['tokens_sampled']:,} tokens sampled, in {summary['seconds']:.0f} s"
     )
+    display.usage(summary)
     if stops := summary["stops"]:
         display.say("Stopped: " + ", ".join(f"{reason} {n:,}" for reason, n in stops.items()))
     if judged:

@@ -10,10 +10,13 @@ NonNegative = Annotated[float, Field(ge=0)]
 Whole = Annotated[int, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(listed)]
 
 
 class Section(BaseModel):
@@ -131,16 +134,42 @@ class Branch(Section):
 
 
 class Api(Section):
-    """The client of a chat API."""
+    """The client of a chat API or an inference server."""
 
-    key_variable: str = "OPENAI_API_KEY"
-    """The environment variable that holds the key."""
-    concurrency: Count = 32
-    """Requests at once."""
+    key_variable: str | None = None
+    """The environment variable that holds the key. By default the engine's own, as OPENAI_API_KEY,
+    ANTHROPIC_API_KEY or VLLM_API_KEY."""
+    model: str | None = None
+    """What an inference server calls the model, if it has several and none is --model."""
+    concurrency: Count | None = None
+    """Requests at once to each replica. By default 32, or 256 for an inference server."""
+    requests_per_minute: Positive | None = None
+    """Requests are spaced to keep to this rate."""
+    token_cap: Count | None = None
+    """Most tokens that one command may spend, prompts and replies together."""
     retries: Whole = 5
     """Of a request that meets a rate limit, a server's fault or a broken connection."""
     timeout: Positive = 600.0
     """Seconds a request."""
+
+
+class Cluster(Section):
+    """Where --learners and --workers run."""
+
+    address: str | None = None
+    """A Ray cluster to join: auto, or HOST:PORT. By default RAY_ADDRESS, or else one is started."""
+    shared: bool = True
+    """Workers share the learners' devices. Otherwise each has its own."""
+    env_workers: Whole = 0
+    """Actors for environments and rewards alone. With none, those run in the workers."""
+    cpus: Positive | None = None
+    """For each device's processes. By default the cluster's are divided among them."""
+    worker_gpus: Count = 1
+    """For each worker, as an engine with tensor parallelism needs."""
+    restarts: Whole = 3
+    """How often in a row a dead worker or learner is replaced."""
+    wait: Positive = 60.0
+    """Seconds to wait for resources that the cluster has, but others are using."""
 
 
 class Judge(Section):

@@ -26,9 +26,13 @@ _PATHS = (
     "db_root",
     "corpus",
     "chat_template",
+    "weights_folder",
 )
 _GENERATED = ("shop", "word-problems")
-CODE = ("env", "reward", "credit", "loss", "process_reward", "rank_by", "final_answer", "vote_on")
+CODE = (
+    *("env", "reward", "agent", "credit", "loss"),
+    *("process_reward", "rank_by", "final_answer", "vote_on"),
+)
 _FORKING = ("mcts", "beam", "branch")
 
 
@@ -64,11 +68,18 @@ def dump_config(config: Config) -> str:
     return tomli_w.dumps({"format": FORMAT} | _storable(values), multiline_strings=False)
 
 
+def with_absolute_paths(config: Config) -> Config:
+    return Config.model_validate(_anchored(config.model_dump(), Path()))
+
+
 def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     path = RECIPES / f"{source}.toml" if source in recipes() else base / Path(source).expanduser()
     if (path / "config.toml").is_file():
+        # A server that the run trained through may have any weights by now.
         model = path / "model"
-        trained = {"model": str(model), "adapter": None} if model.is_dir() else {}
+        trained = (
+            {"model": str(model), "adapter": None, "engine": "local"} if model.is_dir() else {}
+        )
         if not trained and (path / "metrics.jsonl").exists():
             raise InputError(
                 f"{path} has no model/ yet: go on with `ramet train {path} --resume`, or take its "
@@ -102,6 +113,13 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     for name in CODE:
         if name in top and top[name] != base.get(name):
             merged.pop(f"{name}_options", None)
+    if top.get("engine", engine := base.get("engine", "local")) != engine:
+        merged["engine_options"] = merged["generation_options"] = {}
+    # An agent and an environment replace each other.
+    if top.get("agent"):
+        merged = {k: v for k, v in merged.items() if k not in ("env", "env_options", "tools")}
+    elif top.get("env") or top.get("tools"):
+        merged.pop("agent", None)
     # A mix is replaced whole, and it and a single environment replace each other.
     if top.get("env") or "mix" in top:
         merged.pop("mix", None)

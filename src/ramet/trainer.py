@@ -4,12 +4,13 @@ import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ramet.algorithm import Algorithm
 from ramet.core.sampling import derive_seed
@@ -17,52 +18,31 @@ from ramet.core.tree import Tree
 from ramet.learn.batch import Sample, make_batch, mini_batches, samples_of
 from ramet.learn.credit import whitened
 from ramet.learn.gae import explained_variance
-from ramet.learn.learner import Learner
 from ramet.learn.loss import k3
 from ramet.learn.objective import Objective
-from ramet.learn.optimizer import Optimizer
 from ramet.learn.paths import Floats, Key, Path, paths_of
-from ramet.learn.reference import Reference
-from ramet.model.load import load_model
-from ramet.model.lora import Lora
-from ramet.model.source import Source
-from ramet.model.value import Critic
-from ramet.samplers.local import LocalSampler
+from ramet.learning import Learners
+from ramet.probe import probe
+from ramet.runs.checkpoints import Checkpoint
+from ramet.samplers.sampler import Sampler
 
 
 class Trainer:
-    """It shares the policy's weights with `sampler`."""
+    """It starts by giving `sampler` the learner's weights, and seeing that the two then agree."""
 
     def __init__(
         self,
         algorithm: Algorithm,
-        sampler: LocalSampler,
-        lora: Lora | None,
-        separate: Source | None,
+        sampler: Sampler,
+        learner: Learners,
+        checkpoint: Checkpoint | None,
     ) -> None:
-        self.algorithm, self.sampler = algorithm, sampler
-        self.config = config = algorithm.config
-        model, critic, own = sampler.model, None, config.critic
-        parts: dict[str, tuple[nn.Module, float]] = {"policy": (model.module, config.lr)}
-        if separate:
-            model = load_model(separate, config.device, config.dtype, sampler.max_context, lora)
-            parts["critic"] = model.module, config.lr if own.lr is None else own.lr
-        if algorithm.has_critic:
-            critic = Critic(model)
-            parts["head"] = critic.head, own.head_lr
-        self.reference = Reference(sampler.model.module) if config.kl else None
-        self.optimizer = Optimizer(
-            parts,
-            betas=config.betas,
-            weight_decay=config.weight_decay,
-            max_grad_norm=config.max_grad_norm,
-        )
-        self.learner = Learner(
-            sampler.model,
-            critic,
-            micro_batch_tokens=sampler.micro_batch_tokens,
-            checkpointing=config.activation_checkpointing,
-        )
+        self.algorithm, self.sampler, self.learner = algorithm, sampler, learner
+        self.config = algorithm.config
+        if checkpoint:
+            learner.load(checkpoint.path)
+        sampler.update(learner, checkpoint.step if checkpoint else 0)
+        probe(self.config, sampler, learner)
 
     def learn(
         self, trees: list[Tree], step: int, rate: float, kl: float, changing: Callable[[], object]
@@ -71,6 +51,12 @@ class Trainer:
         config, before = self.config, self.learner.tokens_computed
         trees = self.algorithm.kept(trees)
         samples, metrics = self._credited(trees, kl)
+        for (tree, turn), sample in samples.items():
+            own = np.atleast_1d(sample.advantage).round(4).tolist()
+            trees[tree].turns[turn].advantages = own[:1] if len(set(own)) == 1 else own
+        if config.staleness:
+            ages = [step - 1 - turn.version for t in trees for turn in t.turns if turn.sampled_ids]
+            metrics |= {"staleness": fmean(ages or [0]), "staleness_max": max(ages, default=0)}
         objective = replace(self.algorithm.objective, kl=kl if config.kl_in == "loss" else 0.0)
         rows = self._updates(samples, objective, derive_seed(config.seed, step), rate, changing)
         for name in dict.fromkeys(name for row in rows for name in row):
@@ -99,9 +85,8 @@ class Trainer:
 
         reference: dict[Key, Floats] = {}
         k1: dict[Key, Floats] = {}
-        if self.reference and drawn:
-            with self.reference.in_place():
-                reference = _measured(learner.logprobs, drawn)
+        if config.kl and drawn:
+            reference = _measured(partial(learner.logprobs, reference=True), drawn)
             policy = {key: np.array(sample.logprobs) for key, sample in drawn.items()}
             # Normalising could blow the sampler's rounding up into whole advantages.
             if config.kl_in == "reward" or config.credit == "best":
@@ -111,7 +96,7 @@ class Trainer:
             divergence = k3(*(torch.from_numpy(_joined(each)) for each in (policy, reference)))
             metrics |= {"kl": float(divergence.mean()), "kl_weight": kl}
 
-        values = _measured(learner.values, samples) if learner.critic else {}
+        values = _measured(learner.values, samples) if self.algorithm.has_critic else {}
         advantages = self.algorithm.advantages(paths, values, self._tails(paths, values), k1, kl)
         advantages = {key: own for key, own in advantages.items() if key in drawn}
         returns = {key: own + values[key] for key, own in advantages.items() if values}
@@ -153,17 +138,16 @@ class Trainer:
         measure = objective.own_old and len(batches) * config.update_epochs > 1
         work = [(batch, learner.logprobs(batch.samples) if measure else None) for batch in batches]
         rows: list[dict[str, float]] = []
-        device = learner.model.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(seed)  # For LoRA's dropout.
-            for _ in range(config.update_epochs):
-                for batch, old in rng.sample(work, len(work)):
-                    row = learner.backward(batch, objective, old, moved=bool(rows))
-                    changing()
-                    if norms := self.optimizer.step(rate):
-                        row["grad_norm"] = norms.pop("policy")
-                        row |= {"critic_grad_norm": math.hypot(*norms.values())} if norms else {}
-                    rows.append(row)
+        for _ in range(config.update_epochs):
+            for batch, old in rng.sample(work, len(work)):
+                again = objective.needs_now(measure, moved=bool(rows))
+                now = learner.logprobs(batch.samples) if again else old
+                terms = learner.differentiate(batch, objective, old, now, seed + len(rows))
+                rows.append(row := terms.metrics())
+                changing()
+                if norms := learner.step(rate):
+                    row["grad_norm"] = norms.pop("policy")
+                    row |= {"critic_grad_norm": math.hypot(*norms.values())} if norms else {}
         return rows
 
 

@@ -9,8 +9,10 @@ from ramet.config import Config
 from ramet.core.errors import InputError
 from ramet.core.sampling import derive_seed
 from ramet.core.store import FORMAT
-from ramet.model.load import check_layers, context_limit, load_tokenizer
+from ramet.model.hardware import make_repeatable
+from ramet.model.load import check_layers, context_limit, load_model, load_tokenizer
 from ramet.model.lora import Lora
+from ramet.model.model import Model
 from ramet.model.source import Source
 from ramet.prompts import model_source
 from ramet.rollout.renderer import Renderer
@@ -35,6 +37,12 @@ def lora_of(config: Config) -> Lora | None:
     if config.lora_targets and not own:
         check_layers(source, config.lora_targets)
     return Lora(rank, alpha or 2 * rank, config.lora_targets, config.lora_dropout, seed)
+
+
+def load_policy(config: Config, max_context: int, lora: Lora | None) -> Model:
+    if config.deterministic:
+        make_repeatable(config.device)
+    return load_model(model_source(config), config.device, config.dtype, max_context, lora)
 
 
 def critic_source(config: Config) -> Source | None:

@@ -4,7 +4,7 @@ import difflib
 import importlib
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,19 @@ class InputError(Exception):
     """Something the user gave cannot be used. The message names it; the command exits with 2."""
 
 
+class Fatal(InputError):
+    """Met by one episode, but no other can fare better, as with a wrong key. It ends the run."""
+
+
 class StorageError(OSError):
     """A run could not be written, as on a full disk. The command says so, and exits with 1."""
+
+
+class Lost(Exception):
+    """A process on the cluster has died. The command says so, and exits with 1."""
+
+    run: Path | None = None
+    """The run that can go on from its last checkpoint."""
 
 
 class BrokenTask(Exception):
@@ -42,6 +53,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing when none is near."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def refuse_first(clashes: Mapping[str, object]) -> None:
+    """Each message, with whether it applies."""
+    for message in (message for message, clash in clashes.items() if clash):
+        raise InputError(message)
 
 
 def require(module: str, package: str) -> Any:

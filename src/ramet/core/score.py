@@ -17,6 +17,8 @@ class Score:
     success: bool | None = None
     parts: dict[str, float] = field(default_factory=dict)
     reason: str = ""
+    tables: dict[str, list[list[str]]] = field(default_factory=dict, compare=False, repr=False)
+    """For the viewer, which shows them side by side: by title, a header and then a few rows."""
 
 
 def as_score(result: Any) -> Score:
@@ -28,6 +30,7 @@ def as_score(result: Any) -> Score:
         success=None if result.success is None else bool(result.success),
         parts=finite_values(result.parts),
         reason=str(result.reason),
+        tables={str(k): [list(map(str, row)) for row in v] for k, v in result.tables.items()},
     )
 
 
@@ -41,7 +44,8 @@ def total(scores: list[Score]) -> Score:
     verdicts = [score.success for score in scores if score.success is not None]
     reasons = [score.reason for score in scores if score.reason]
     success = verdicts[-1] if verdicts else value >= 1
-    return Score(value, success, parts, reasons[-1] if reasons else "")
+    tables = {title: rows for score in scores for title, rows in score.tables.items()}
+    return Score(value, success, parts, reasons[-1] if reasons else "", tables)
 
 
 def finite_values(named: Mapping[str, Any]) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,9 @@ def dump_tree(tree: Tree) -> str:
             "logprobs": [round(value, 6) for value in turn.logprobs],
             "entropies": [round(value, 4) for value in turn.entropies],
             "sampling": vars(turn.sampling),
-            "score": turn.score and asdict(turn.score),
+            "score": turn.score and _without_unset(vars(turn.score), "tables"),
         }
+        record = _without_unset(record, "joins", "advantages")
         if turn.parent is None:
             # A group repeats its prompt, which is most of the file.
             if opening and (opening.inputs, opening.context_ids) == (turn.inputs, turn.context_ids):
@@ -44,6 +44,10 @@ def dump_tree(tree: Tree) -> str:
     record = {"format": FORMAT, "task": task, "turns": records}
     record |= {"search": tree.search} if tree.search else {}
     return json.dumps(record, separators=(",", ":"), default=str)
+
+
+def _without_unset(record: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {k: v for k, v in record.items() if k not in names or v not in (None, {})}
 
 
 def load_tree(record: dict[str, Any]) -> Tree:
@@ -86,7 +90,8 @@ def read_trees(path: str | Path) -> Iterator[Tree]:
 
 def learnable_trees(source: Path) -> Iterator[Tree]:
     """One file's trees, or those that a run sampled or trained on, and never its evaluations'."""
-    files = sorted([*source.glob("trees/samples.jsonl"), *source.glob("trees/step-*.jsonl")])
+    names = ("samples", "step-*", "served-*")
+    files = sorted(file for name in names for file in source.glob(f"trees/{name}.jsonl"))
     if source.is_dir() and not files:
         raise InputError(f"{source} has no trees from `ramet sample` or from training")
     for file in files or [source]:

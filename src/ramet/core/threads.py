@@ -49,7 +49,8 @@ class Loop:
     def __init__(self) -> None:
         self.caller = _Jobs()
         """An executor whose jobs run on the thread that is waiting in `run`."""
-        self._loop = asyncio.new_event_loop()
+        self._loop, self._closing = asyncio.new_event_loop(), False
+        self._last: Callable[[], Coroutine[Any, Any, None]] | None = None
         self._thread = threading.Thread(target=self._spin, name="ramet-loop", daemon=True)
         self._thread.start()
 
@@ -58,16 +59,19 @@ class Loop:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = self.start(coroutine)
+        return self.wait(self.start(coroutine))
+
+    def wait(self, future: Future[T]) -> T:
         future.add_done_callback(lambda _: self.caller.stop())
         self.caller.serve()
         return future.result()
 
-    def close(self) -> None:
-        """Cancel what is left, giving environments a moment to close."""
-        if self._thread.is_alive():
+    def close(self, last: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+        """Cancel what is left, giving environments a moment to close; and then run `last`."""
+        if self._thread.is_alive() and not self._closing:
+            self._closing, self._last = True, last
             self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(5)
+            self._thread.join(30 if last else 5)
 
     def _spin(self) -> None:
         self._loop.run_forever()
@@ -75,6 +79,8 @@ class Loop:
             for task in tasks:
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(tasks, timeout=2))
+        if self._last:
+            self._loop.run_until_complete(self._last())
         self._loop.close()
 
 

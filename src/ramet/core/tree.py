@@ -64,6 +64,10 @@ class Turn:
     error: str = ""
     search: dict[str, Any] = field(default_factory=dict)
     """What a search knew of this turn, such as its visits and value."""
+    joins: int | None = None
+    """On an agent's call that nothing followed, beside others: the last turn of its episode."""
+    advantages: list[float] | None = None
+    """Where the turn got loss: one a token, or one for them all."""
 
     @property
     def tokens(self) -> int:
@@ -137,7 +141,8 @@ class Tree:
         """Append the turns of `other`, whose roots become roots here."""
         offset = len(self.turns)
         for turn in other.turns:
-            self.add(replace(turn, parent=None if turn.parent is None else turn.parent + offset))
+            parent, joins = (None if n is None else n + offset for n in (turn.parent, turn.joins))
+            self.add(replace(turn, parent=parent, joins=joins))
 
     def path(self, index: int) -> list[int]:
         """The indices from a root down to `index`."""
@@ -151,8 +156,17 @@ class Tree:
         return sequence(self.turns[i] for i in self.path(index))
 
     def leaves(self) -> list[int]:
+        """The last turn of each episode."""
         parents = {turn.parent for turn in self.turns}
-        return [index for index in range(len(self.turns)) if index not in parents]
+        return [n for n, turn in enumerate(self.turns) if n not in parents and turn.joins is None]
+
+    def calls(self) -> dict[int, list[int]]:
+        """For each leaf, its episode's turns: its path, and what an agent called beside that."""
+        calls = {leaf: self.path(leaf) for leaf in self.leaves()}
+        for index, turn in enumerate(self.turns):
+            if turn.joins is not None:
+                calls[turn.joins] = sorted({*calls[turn.joins], *self.path(index)})
+        return calls
 
     def episodes(self) -> list["Episode"]:
         """A leaf that a search left unfinished is not an episode."""

@@ -1,106 +1,153 @@
-"""A client for OpenAI-compatible chat APIs. The SDK retries, with back-off and `Retry-After`."""
+"""What the clients of chat APIs share. Each sends through its maker's SDK, and retries here."""
 
 import asyncio
-import os
+import json
+import logging
+import re
 import weakref
-from dataclasses import dataclass
-from typing import Any
-from urllib.parse import urlsplit
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar
 
 from ramet.core.errors import InputError, require
 from ramet.core.message import Message
 from ramet.core.sampling import Sampling
+from ramet.engines.remote import ApiError, Limits, Replicas
+
+log = logging.getLogger(__name__)
+
+_OPTIONAL = ("temperature", "top_p", "top_k", "seed", "stop", "stop_sequences")
+_REFUSED = re.compile("support|deprecated|not permitted|may only|unknown|unrecognized", re.I)
 
 
 @dataclass(frozen=True)
 class Reply:
-    text: str
-    """Reasoning that the server sent apart stands first, in `<think>`."""
-    tokens: int
+    content: str
     cut: bool
+    reasoning: str = ""
+    stop: str = ""
+    """The stop string that it ended at, where the API says which."""
+    calls: dict[str, tuple[str, Any]] = field(default_factory=dict)
+    """By id, a tool's name and its arguments."""
+    native: Message | None = None
+    """The message in the API's own form, which it wants back beside the results of the calls."""
+    input_tokens: int = 0
+    tokens: int = 0
+
+    @property
+    def text(self) -> str:
+        """As a local model writes it: reasoning first in `<think>`, and calls in `<tool_call>`."""
+        text = self.content + self.stop + "".join(written_call(*c) for c in self.calls.values())
+        if not self.reasoning:
+            return text
+        return f"<think>{self.reasoning}" + ("" if self.cut and not text else f"</think>{text}")
 
 
-class ApiError(Exception):
-    pass
+def written_call(name: str, arguments: Any) -> str:
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    # An argument that holds one of these tags must not be taken for it.
+    call = re.sub("<(?=/?(?:tool_call|think)>)", r"\\u003c", call)
+    return f"<tool_call>{call}</tool_call>"
 
 
-class ChatClient:
-    """The key is read from the environment, and is never stored or shown."""
+class ChatClient(ABC):
+    SDK: ClassVar[str]
+    URL: ClassVar[str]
 
     def __init__(
         self,
         model: str,
-        base_url: str | None = None,
-        *,
-        key_variable: str = "OPENAI_API_KEY",
-        concurrency: int = 32,
-        retries: int = 5,
-        timeout: float = 600.0,
+        base_url: str | None,
+        key_variable: str,
+        limits: Limits,
+        options: Mapping[str, Any] = {},
     ) -> None:
-        self._sdk = require("openai", "openai")
-        self.model, self.base_url = model, base_url or os.environ.get("OPENAI_BASE_URL")
-        self._key = os.environ.get(key_variable, "").strip()
-        if self.base_url:
-            _check_url(self.base_url, key_variable)
-        elif not self._key:
-            raise InputError(f"set {key_variable} for OpenAI's API, or give a server's --base-url")
-        self._concurrency, self._retries, self._timeout = concurrency, retries, timeout
-        self._by_loop: weakref.WeakKeyDictionary[Any, tuple[Any, asyncio.Semaphore]]
-        self._by_loop = weakref.WeakKeyDictionary()
+        self.model, self.options, self.official = model, options, base_url in (None, self.URL)
+        self.replicas = Replicas(base_url or self.URL, key_variable, limits)
+        if self.official and not self.replicas.key:
+            raise InputError(f"set {key_variable} for {self.URL}, or give a server's --base-url")
+        self._sdk = require(self.SDK, self.SDK)
+        self.takes_tools, self.took_tools = True, False
+        """Whether to send tools as such, and whether a request with some has been answered."""
+        self._refused: set[str] = set()
+        self._clients: weakref.WeakKeyDictionary[object, dict[str, Any]]
+        self._clients = weakref.WeakKeyDictionary()
 
-    async def complete(self, messages: list[Message], params: Sampling) -> Reply:
-        # OpenAI's reasoning models refuse the older name, and some other servers know only that.
-        limit = "max_tokens" if self.base_url else "max_completion_tokens"
-        options: dict[str, Any] = {limit: params.max_new_tokens, "seed": params.seed % 2**31}
-        options |= {"temperature": params.temperature, "top_p": params.top_p}
-        options |= {"stop": list(params.stop)} if params.stop else {}
-        options |= {"extra_body": {"top_k": params.top_k}} if params.top_k else {}
-        client, room = self._connection()
+    async def complete(
+        self, messages: list[Message], params: Sampling, tools: Sequence[Any] = ()
+    ) -> Reply:
+        """`messages` and `tools` are in OpenAI's form; or a message is `{"native": ...}`."""
+        body = self._body(messages, params, tools) | dict(self.options)
+        body = {name: value for name, value in body.items() if name not in self._refused}
+        replicas = self.replicas
+        # A token is at least a byte, so that bounds what the prompt can cost.
+        size = len(json.dumps(body)) if replicas.limits.token_cap else 0
         try:
-            async with room:
-                response = await client.chat.completions.create(
-                    model=self.model, messages=messages, **options
-                )
-        except self._sdk.OpenAIError as error:
-            status, body = getattr(error, "status_code", None), getattr(error, "body", None)
-            said = f"HTTP {status}, {body}" if status else str(error)
-            cause = " ".join(said.replace(self._key or "\0", "[key]").split())[:300]
-            raise ApiError(f"{self.base_url or 'OpenAI'}: {cause}") from None
-        if not getattr(response, "choices", None):
-            raise ApiError(f"{self.base_url or 'OpenAI'} sent no chat completion")
+            async with replicas.spending(size + params.max_new_tokens):
+                reply = await replicas.call(partial(self._send, body))
+                # Without a count, four characters a token keeps budgets and the cap meaningful.
+                guess = min(-(-len(reply.text) // 4), params.max_new_tokens)
+                tokens = reply.tokens or guess
+                read = reply.input_tokens or sum(len(m.get("content", "")) for m in messages) // 4
+                replicas.usage.update(input_tokens=read, output_tokens=tokens)
+        except ApiError as error:
+            if not self._dropped(body, error):
+                raise
+            return await self.complete(messages, params, tools)
+        self.took_tools |= bool(tools)
+        return replace(reply, tokens=tokens)
 
-        choice = response.choices[0]
-        text = choice.message.content or ""
-        names = ("reasoning_content", "reasoning")
-        thought = next(filter(None, (getattr(choice.message, name, None) for name in names)), "")
-        cut = choice.finish_reason == "length" or choice.message.content is None
-        if isinstance(thought, str) and thought:
-            text = f"<think>{thought}" + ("" if cut and not text else f"</think>{text}")
-        tokens = getattr(response.usage, "completion_tokens", None)
-        # Without a count, four characters a token keeps a budget meaningful.
-        return Reply(
-            text, min(-(-len(text) // 4), params.max_new_tokens) if tokens is None else tokens, cut
-        )
+    async def close(self) -> None:
+        for client in self._clients.pop(asyncio.get_running_loop(), {}).values():
+            await client.close()
 
-    def _connection(self) -> tuple[Any, asyncio.Semaphore]:
-        """Connections belong to the event loop that opened them."""
-        if (loop := asyncio.get_running_loop()) not in self._by_loop:
-            client = self._sdk.AsyncOpenAI(
-                base_url=self.base_url,
-                api_key=self._key or "none",
-                max_retries=self._retries,
-                timeout=self._timeout,
-            )
-            self._by_loop[loop] = client, asyncio.Semaphore(self._concurrency)
-        return self._by_loop[loop]
+    @abstractmethod
+    def _body(
+        self, messages: list[Message], params: Sampling, tools: Sequence[Any]
+    ) -> dict[str, Any]: ...
 
+    @abstractmethod
+    def _connect(self, **settings: Any) -> Any:
+        """The SDK's client."""
 
-def _check_url(url: str, key_variable: str) -> None:
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        parts = urlsplit("")
-    if parts.username or parts.password or parts.query:
-        raise InputError(f"--base-url is stored with the run, so put any key in {key_variable}")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise InputError(f"--base-url {url}: give it whole, as http://localhost:8000/v1")
+    @abstractmethod
+    async def _post(self, client: Any, body: dict[str, Any]) -> Any:
+        """The SDK's raw response. Its typed requests and replies would take most of the time."""
+
+    @abstractmethod
+    def _read(self, answer: Any) -> Reply: ...
+
+    async def _send(self, body: dict[str, Any], url: str) -> Reply:
+        # Connections belong to the event loop that opened them.
+        clients = self._clients.setdefault(asyncio.get_running_loop(), {})
+        if url not in clients:
+            key, timeout = self.replicas.key or "none", self.replicas.limits.timeout
+            clients[url] = self._connect(base_url=url, api_key=key, timeout=timeout, max_retries=0)
+        try:
+            content = (await self._post(clients[url], body)).http_response.content
+        except self._sdk.APIStatusError as error:
+            raise ApiError(str(error.body), error.status_code, error.response.headers) from None
+        except self._sdk.APIConnectionError as error:
+            cause = error.__cause__ or error
+            unreached = type(cause).__name__ in ("ConnectError", "ConnectTimeout")
+            raise ApiError(f"{type(cause).__name__}: {cause}", unreached=unreached) from None
+        try:
+            return self._read(json.loads(content))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            # A web page is a wrong address. Anything else may be half of an answer.
+            page = content.lstrip().startswith(b"<")
+            raise ApiError(
+                f"it sent no chat completion: {content[:200]!r}", unreached=page
+            ) from None
+
+    def _dropped(self, body: dict[str, Any], error: ApiError) -> bool:
+        """Reasoning models refuse some settings of sampling. Says whether one is now left out."""
+        if error.status not in (400, 422) or not _REFUSED.search(str(error)):
+            return False
+        named = [n for n in _OPTIONAL if n in body and re.search(rf"\b{n}\b", str(error))]
+        for name in set(named) - self._refused:
+            log.warning("%s does not take %s, so its own default holds.", self.model, name)
+        self._refused.update(named)
+        return bool(named)

@@ -1,6 +1,6 @@
 """What every engine offers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -23,8 +23,29 @@ class Completion:
     finish: Finish = "length"
     version: int = 0
 
+    def add(self, token: int, params: Sampling, stopped: StopCheck | None) -> bool:
+        """Says whether that token was the last."""
+        self.ids.append(token)
+        if token in params.end_ids:
+            self.finish = "end"
+        elif params.choices:
+            self.finish = "stop" if tuple(self.ids) in params.choices else "length"
+        elif stopped and stopped(self.ids):
+            self.finish = "stop"
+        return self.finish != "length" or len(self.ids) == params.max_new_tokens
+
+    def allowed(self, params: Sampling) -> tuple[int, ...]:
+        """The tokens that go on with one of the choices. Empty when there are no choices."""
+        if not params.choices:
+            return ()
+        ids = tuple(self.ids)
+        return tuple(sorted({c[len(ids)] for c in params.choices if c[: len(ids)] == ids}))
+
 
 class Engine(Protocol):
+    draws_distinct: bool
+    """Whether it heeds `unlike`."""
+
     async def sample(
         self,
         prompt_ids: list[int],
@@ -34,8 +55,8 @@ class Engine(Protocol):
     ) -> Completion:
         """With `unlike`, draw from the rest: as if drawing again until none of those came up."""
 
-    async def update(self, weights: Mapping[str, Any] | None, version: int) -> None:
+    async def update(self, weights: Any, version: int) -> None:
         """Finish the requests in flight, then take new weights. `None`: they changed in place."""
 
     def episode(self) -> AbstractContextManager[None]:
-        """Held while an episode may still call, so that a deterministic engine can wait for it."""
+        """Held while an episode may still call, so that the engine can wait for it or place it."""

@@ -3,11 +3,11 @@
 import asyncio
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from ramet.engines.draw import Draw, draw, draw_among
 from ramet.engines.engine import Completion, StopCheck
 from ramet.engines.runner import PlainRunner, Runner, Stream, TrieRunner
 from ramet.model.model import Model
+
+_Weights: TypeAlias = Mapping[str, Any] | Callable[[Any], None]
+"""A state dict, or a function that writes them into the module."""
 
 _SETTLE = 16
 """Turns of the event loop in which episodes that are ready to call get to do so."""
@@ -48,27 +51,15 @@ class _Request:
             shares[token] = 0.0 if spent else max(1 - taken, 1e-7)
         return shares
 
-    def allowed(self) -> tuple[int, ...]:
-        """The tokens that go on with one of the choices. Empty when there are no choices."""
-        ids = tuple(self.completion.ids)
-        return tuple(sorted({c[len(ids)] for c in self.params.choices if c[: len(ids)] == ids}))
-
     def take(self, drawn: Draw) -> bool:
         """Add a token, and say whether it was the last."""
         out = self.completion
         self.stream.tokens.append(drawn.token)
-        out.ids.append(drawn.token)
         out.logprobs.append(drawn.logprob)
         out.entropies.append(drawn.entropy)
         if out.candidates is not None and drawn.candidates is not None:
             out.candidates.append(drawn.candidates)
-        if drawn.token in self.params.end_ids:
-            out.finish = "end"
-        elif self.params.choices:
-            out.finish = "stop" if tuple(out.ids) in self.params.choices else "length"
-        elif self.stopped and self.stopped(out.ids):
-            out.finish = "stop"
-        return out.finish != "length" or len(out.ids) == self.params.max_new_tokens
+        return out.add(drawn.token, self.params, self.stopped)
 
 
 class LocalEngine:
@@ -77,6 +68,8 @@ class LocalEngine:
 
     The model runs on `executor`, which leaves the event loop free for environments.
     """
+
+    draws_distinct = True
 
     def __init__(
         self,
@@ -132,13 +125,13 @@ class LocalEngine:
             self._worker = asyncio.create_task(self._work())
         return await request.future
 
-    async def update(self, weights: Mapping[str, Any] | None, version: int) -> None:
+    async def update(self, weights: _Weights | None, version: int) -> None:
         async with self._updating:
             self._changed.set()
             if self._worker and not self._worker.done():
                 await asyncio.shield(self._worker)
             if weights is not None:
-                self.model.module.load_state_dict(weights)
+                self._take(weights)
             self.runner.clear()
             self.model.products.forget()
             self.version = version
@@ -151,6 +144,12 @@ class LocalEngine:
         finally:
             self._episodes -= 1
             self._changed.set()
+
+    def _take(self, weights: _Weights) -> None:
+        if callable(weights):
+            weights(self.model.module)
+        else:
+            self.model.module.load_state_dict(weights)
 
     async def _work(self) -> None:
         loop = asyncio.get_running_loop()
@@ -204,7 +203,7 @@ class LocalEngine:
                 params = replace(
                     request.params, seed=0, max_new_tokens=1, choices=(), distinct=False
                 )
-                alike[params, request.allowed()].append(request)
+                alike[params, request.completion.allowed(request.params)].append(request)
         finished = []
         for (params, allowed), requests in alike.items():
             indices = [rows[request.stream] for request in requests]

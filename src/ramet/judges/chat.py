@@ -7,7 +7,8 @@ from ramet.core.sampling import Sampling
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.engines.chat import ApiError, ChatClient
+from ramet.engines.chat import ChatClient
+from ramet.engines.remote import ApiError
 
 PROMPT = (
     "Below is a conversation in which an assistant works on a task. It may be unfinished. Do not "

@@ -13,7 +13,10 @@ from ramet.model.trie import Ids
 
 @dataclass(frozen=True)
 class Sample:
-    """One sampling event: the last `len(logprobs)` of `ids` were drawn, and get loss once."""
+    """One sampling event: the last `len(logprobs)` of `ids` were drawn, and get loss once.
+
+    One with no `ids` is run by another rank, and is here for what its sequence's loss needs.
+    """
 
     ids: Ids
     logprobs: list[float]
@@ -43,8 +46,9 @@ def samples_of(trees: Iterable[Tree]) -> dict[Key, Sample]:
     """Every turn, with no advantage yet. A turn that episodes share goes with the first of them."""
     samples: dict[Key, Sample] = {}
     for number, tree in enumerate(trees):
-        for leaf in sorted(tree.leaves(), key=lambda leaf: tree.turns[leaf].score is None):
-            for index in tree.path(leaf):
+        calls = tree.calls()
+        for leaf in sorted(calls, key=lambda leaf: tree.turns[leaf].score is None):
+            for index in calls[leaf]:
                 turn = tree.turns[index]
                 if turn.sampled_ids and (number, index) not in samples:
                     samples[number, index] = Sample(

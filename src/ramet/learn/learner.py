@@ -49,17 +49,29 @@ class Learner:
         `old` is `logprobs(batch.samples)` from before the step's first update, and `moved` says
         that there has been one since.
         """
-        now = old
-        if objective.joins_tokens and (moved or (objective.custom and old is None)):
-            now = self.logprobs(batch.samples)
-        terms = Terms(objective, batch, self.model.device, old, now)
+        now = self.logprobs(batch.samples) if objective.needs_now(old is not None, moved) else old
+        return self.differentiate(batch, objective, old, now).metrics()
+
+    def differentiate(
+        self,
+        batch: Batch,
+        objective: Objective,
+        old: Tensor | None,
+        now: Tensor | None,
+        seed: int = 0,
+    ) -> Terms:
+        """`now` is `logprobs(batch.samples)`, or `old`. The `seed` is for LoRA's dropout."""
+        device = self.model.device
+        terms = Terms(objective, batch, device, old, now)
         readers: dict[Model, list[_Reader]] = {self.model: [partial(self._policy_loss, terms)]}
         if self.critic:
             readers.setdefault(self.critic.model, []).append(partial(self._value_loss, terms))
-        for model, own in readers.items():
-            with model.dropout():
-                self._differentiate(model, batch.samples, own)
-        return terms.metrics()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            for model, own in readers.items():
+                with model.dropout():
+                    self._differentiate(model, batch.samples, own)
+        return terms
 
     def logprobs(self, samples: list[Sample]) -> Tensor:
         """Those of the sampled tokens under the present weights, sample after sample."""
@@ -111,10 +123,13 @@ class Learner:
         rows = max(_LOGITS_AT_ONCE // model.vocab_size, 128)
         # A sample's last token is only ever predicted, so it needs no node.
         inputs = [sample.ids[:-1] for sample in samples]
+        own = [n for n, ids in enumerate(inputs) if len(ids)]
         size = max(budget * _PASSES_A_TRIE, 2 * max(map(len, inputs), default=0))
-        for indices in split(inputs, size, share=model.shares):
+        for some in split([inputs[n] for n in own], size, share=model.shares):
+            indices = [own[n] for n in some]
             trie = TokenTrie.merge([inputs[i] for i in indices])
             sampled = Sampled(samples, indices, trie, model.device)
             for run in passes(model, trie, budget, checkpointing=self.checkpointing):
                 self.tokens_computed += run.tokens_computed
                 yield run, sampled.chunks(run.start, run.start + len(run.hidden), rows)
+        model.finish()

@@ -10,6 +10,8 @@ from torch import Tensor
 from ramet.learn.batch import Batch
 from ramet.learn.loss import LOSSES, Loss, Tokens, cispo, clipped, k3, likelihood, value_loss
 
+_ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -48,12 +50,16 @@ class Objective:
         """Whether a token with no advantage can still have a gradient."""
         return bool(self.kl or self.entropy_bonus or self.value_weight) or self.custom
 
+    def needs_now(self, has_old: bool, moved: bool) -> bool:
+        """Whether a pass must first find all log-probabilities under the present weights."""
+        return self.joins_tokens and (moved or (self.custom and not has_old))
+
 
 class Terms:
     """The objective on one batch, whose tokens the learner reaches a few at a time.
 
-    The policy loss is always formed on the whole batch, with a gradient for those few alone, so a
-    loss function need not know how the work is cut up. `old` and `now` are log-probabilities from
+    A loss that ties tokens together is formed on the whole batch, with a gradient for those few
+    alone, so it need not know how the work is cut up. `old` and `now` are log-probabilities from
     before the step and of the present weights, where a pass has been made for them.
     """
 
@@ -76,11 +82,11 @@ class Terms:
         numbers: dict[Any, int] = {}
         names = [n if s.sequence is None else s.sequence for n, s in enumerate(batch.samples)]
         sequence = np.repeat(
-            [numbers.setdefault(name, len(numbers)) for name in names],
-            [len(sample.logprobs) for sample in batch.samples],
+            np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64),
+            np.array([len(sample.logprobs) for sample in batch.samples], np.int64),
         )
         self._sequence = torch.from_numpy(sequence).to(device)
-        sequences = batch.sequences or len(numbers)
+        self.sequences = sequences = batch.sequences or len(numbers)
         if objective.average == "sequence":
             self._weights = 1 / (sequences * torch.bincount(self._sequence)[self._sequence])
         else:
@@ -89,7 +95,19 @@ class Terms:
 
     def policy(self, places: Tensor, logprobs: Tensor) -> Tensor:
         self._now[places] = logprobs.detach()
+        if not self.objective.joins_tokens:
+            return self._policy(logprobs, places)[0]
         return self._policy(self._now.index_put((places,), logprobs))[0]
+
+    def found(self) -> tuple[Tensor, float, float]:
+        """The log-probabilities, and the entropy and value terms, of the tokens reached so far."""
+        return self._now.cpu(), self._entropy_loss, self._value_loss
+
+    def include(self, places: Tensor, logprobs: Tensor, entropy: float, value: float) -> None:
+        """What another rank has `found`."""
+        self._now[places] = logprobs
+        self._entropy_loss += entropy
+        self._value_loss += value
 
     def entropy(self, places: Tensor, entropies: Tensor) -> Tensor:
         loss = -self.objective.entropy_bonus * (self._weights[places] * entropies).sum()
@@ -111,29 +129,26 @@ class Terms:
         return {
             "loss": float(loss) + self._entropy_loss + weight * self._value_loss,
             "clip_share": float(was_clipped.sum()) / self._batch.tokens,
-            "update_kl": float(k3(self._old_or(self._now), self._now).mean()),
+            "update_kl": float(k3(self._now if self._old is None else self._old, self._now).mean()),
             "logprob_gap": float((self._now - self._sampled).abs().mean()),
         } | ({"value_loss": self._value_loss} if weight else {})
 
-    def _policy(self, logprobs: Tensor) -> tuple[Tensor, Tensor]:
-        objective, old = self.objective, self._old_or(logprobs)
+    def _policy(self, logprobs: Tensor, at: Tensor | slice = _ALL) -> tuple[Tensor, Tensor]:
+        # In a step's only update, the old weights are the present ones.
+        objective, old = self.objective, logprobs.detach() if self._old is None else self._old[at]
         bounds = 1 - objective.clip, 1 + (objective.clip_high or objective.clip)
-        tokens = Tokens(logprobs, old, self._advantages, self._sequence, *bounds)
+        tokens = Tokens(logprobs, old, self._advantages[at], self._sequence[at], *bounds)
         losses, was_clipped = losses_of(objective.loss, tokens)
         if objective.importance_cap is not None:
-            losses = losses * (old - self._sampled).exp().clamp(max=objective.importance_cap)
+            losses = losses * (old - self._sampled[at]).exp().clamp(max=objective.importance_cap)
         if objective.kl:
-            losses = losses + objective.kl * k3(logprobs, self._reference)
-        return (losses * self._weights).sum(), was_clipped
-
-    def _old_or(self, logprobs: Tensor) -> Tensor:
-        """In a step's only update, the old weights are the present ones."""
-        return logprobs.detach() if self._old is None else self._old
+            losses = losses + objective.kl * k3(logprobs, self._reference[at])
+        return (losses * self._weights[at]).sum(), was_clipped
 
     def _column(self, name: str) -> Tensor:
         rows = ((getattr(sample, name), len(sample.logprobs)) for sample in self._batch.samples)
         parts = [np.broadcast_to(0.0 if part is None else part, count) for part, count in rows]
-        return torch.from_numpy(np.concatenate(parts, dtype=np.float32)).to(self._device)
+        return torch.from_numpy(np.concatenate([[], *parts], dtype=np.float32)).to(self._device)
 
 
 def losses_of(loss: Loss, tokens: Tokens) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,8 @@ class Optimizer:
         norms = {}
         for group in self._adamw.param_groups:
             group["lr"] = share * group["peak"]
-            norm = nn.utils.clip_grad_norm_(group["params"], self.max_grad_norm)
+            norm = self._norm(group["params"])
+            nn.utils.clip_grads_with_norm_(group["params"], self.max_grad_norm, norm)
             norms[group["name"]] = float(norm)
         if finite := all(map(math.isfinite, norms.values())):
             self._adamw.step()
@@ -81,6 +83,9 @@ class Optimizer:
             for name, tensor in read(kind):
                 master = self._masters[name]
                 self._adamw.state[master][kind] = tensor.to(master.device, copy=True)
+
+    def _norm(self, masters: list[Any]) -> Tensor:
+        return nn.utils.get_total_norm([master.grad for master in masters])
 
     def _master(self, weight: Tensor) -> Tensor:
         master = weight if weight.dtype == torch.float32 else weight.detach().float()

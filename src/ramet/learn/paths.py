@@ -47,12 +47,12 @@ def paths_of(trees: Iterable[Tree], *, mask_truncated: bool = False) -> list[Pat
     """A failed episode has no score, so it is neither in a baseline nor trained on."""
     paths = []
     for number, tree in enumerate(trees):
-        for leaf in tree.leaves():
+        for leaf, calls in tree.calls().items():
             if score := (last := tree.turns[leaf]).score:
-                turns = [tree.turns[index] for index in tree.path(leaf)]
+                turns = [tree.turns[index] for index in calls]
                 path = Path(
                     tree,
-                    [(number, index) for index in tree.path(leaf)],
+                    [(number, index) for index in calls],
                     [np.zeros(max(len(turn.sampled_ids), 1)) for turn in turns],
                     trained=not (mask_truncated and last.status == "truncated"),
                 )

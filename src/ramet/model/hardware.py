@@ -39,6 +39,10 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def usual_micro_batch(device: torch.device) -> int:
+    return 4096 if device.type == "cuda" else 768
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks, for the rest of the process.
 

@@ -44,7 +44,7 @@ def check_layers(source: Source, targets: Sequence[str]) -> None:
 
 
 def load_weights(
-    source: Source, dtype: torch.dtype, lora: Lora | None = None
+    source: Source, dtype: torch.dtype | str, lora: Lora | None = None
 ) -> tuple[Any, Any | None]:
     """The module, and peft's model around it if it has an adapter: its own, or else a new one."""
     transformers.logging.disable_progress_bar()
@@ -53,9 +53,13 @@ def load_weights(
         source = replace(source, base=str(Path(source.base).resolve()))
     loader = AutoModelForCausalLM.from_pretrained
     module = load_part(loader, source, dtype=dtype, use_safetensors=True)
+    return module, with_adapter(module, source, lora)
+
+
+def with_adapter(module: Any, source: Source, lora: Lora | None) -> Any | None:
     if source.adapter:
-        return module, load_adapter(module, source.adapter, lora.dropout if lora else 0.0)
-    return module, add_adapter(module, lora) if lora else None
+        return load_adapter(module, source.adapter, lora.dropout if lora else 0.0)
+    return add_adapter(module, lora) if lora else None
 
 
 def load_model(

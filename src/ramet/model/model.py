@@ -1,7 +1,7 @@
 """A transformers causal language model, with a pass over a token trie."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,8 +39,7 @@ class Model:
         self.kv_bytes = 0
         """The size of one token's keys and values in all layers, measured by the check."""
 
-        fuse_norms(module)
-        self.products = Products(module)
+        self._prepare()
         self.shares = True
         if problem := self._check_tree_pass(max_context):
             self.shares = False
@@ -54,9 +53,13 @@ class Model:
         """One row a token, to be given to `logits`, for a model that does not share."""
         states: list[Tensor] = []
         head = self.module.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
-            logits = self.module(input_ids=self.tensor(tokens)[None], use_cache=False).logits[0]
-        return torch.cat([logits, states[0][0]], -1) if self.keeps_states else logits
+
+        def forward() -> Tensor:
+            with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+                logits = self.module(input_ids=self.tensor(tokens)[None], use_cache=False).logits[0]
+            return torch.cat([logits, states[0][0]], -1) if self.keeps_states else logits
+
+        return self._call(forward)
 
     def extend(self, tokens: Ids, trie: TokenTrie, nodes: Ids, store: KeyStore) -> Tensor:
         """One row for each of `nodes`. `trie.values` are slots of a store that has the others."""
@@ -93,13 +96,26 @@ class Model:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
+    def finish(self) -> None:
+        """A batch's last pass is over. That matters only to a model that ranks share."""
+
+    def _prepare(self) -> None:
+        fuse_norms(self.module)
+        self.products = Products(self.module)
+
+    def _call(self, forward: Callable[[], Tensor]) -> Tensor:
+        """Every pass over the layers goes through here."""
+        return forward()
+
     def _run(self, tokens: Ids, positions: Ids, plan: TreePlan) -> Tensor:
-        return self.module.base_model(
-            input_ids=self.tensor(tokens)[None],
-            position_ids=self.tensor(positions)[None],
-            use_cache=False,
-            tree_plan=plan,
-        )[0].squeeze(0)
+        ids, places, base = (
+            self.tensor(tokens)[None],
+            self.tensor(positions)[None],
+            self.module.base_model,
+        )
+        return self._call(
+            lambda: base(input_ids=ids, position_ids=places, use_cache=False, tree_plan=plan)[0]
+        ).squeeze(0)
 
     @torch.no_grad()
     def _check_tree_pass(self, max_context: int | None) -> str | None:
@@ -116,7 +132,8 @@ class Model:
         # Only eager attention has every model's full definition: SDPA drops Gemma 2's soft cap.
         own = self.module.config._attn_implementation
         self.module.set_attn_implementation("eager")
-        plain = self.module(input_ids=self.tensor(np.stack(sequences)), use_cache=False).logits
+        ids = self.tensor(np.stack(sequences))
+        plain = self._call(lambda: self.module(input_ids=ids, use_cache=False).logits)
         try:
             self.module.set_attn_implementation(attention.NAME)
             tree = self.logits(self._run(trie.values, trie.depth, plan))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ramet.config import Config
-from ramet.core.errors import InputError
+from ramet.core.errors import InputError, refuse_first
 from ramet.plugins.user_code import bound, load_object
 
 WITH_CRITIC = ("gae", "bi-level-gae")
@@ -54,5 +54,4 @@ def check_algorithm(config: Config) -> None:
             own_credit and (config.overlong or (config.kl and config.kl_in == "reward"))
         ),
     }
-    for message in (message for message, clash in clashes.items() if clash):
-        raise InputError(message)
+    refuse_first(clashes)

@@ -63,6 +63,15 @@ def make_env(config: Config, given: Any = None, given_tools: Any = None) -> Call
     return bound(f"--env {name}", factory, (), options)
 
 
+def make_agent(config: Config, given: Any = None) -> Any:
+    if not config.agent:
+        return None
+    from ramet.gateway.agent import Agent
+
+    function = given or load_object("--agent", config.agent, ())
+    return Agent(bound(f"--agent {config.agent}", function, ("task", "base_url"), {}))
+
+
 def game_of(make: Callable[[], Env]) -> Callable[[], envs.Game] | None:
     """`make`, if it is known without calling it to make a `Game`."""
     kind: Any = make.func if isinstance(make, partial) else make

@@ -1,23 +1,11 @@
-"""From `classifier:NAME`, `steps:NAME` or `judge:NAME` to a reward; and a chat API's client."""
+"""From `classifier:NAME`, `steps:NAME` or `judge:NAME` to a reward."""
 
 from ramet.config import Config
 from ramet.core.tree import Reward
-from ramet.engines.chat import ChatClient
 from ramet.judges.chat import ChatJudge
+from ramet.plugins.engines import chat_client
 
 KINDS = ("classifier", "steps", "judge")
-
-
-def chat_client(config: Config, model: str, *, judging: bool = False) -> ChatClient:
-    api, own = config.api, config.judge
-    return ChatClient(
-        model,
-        (judging and own.base_url) or config.base_url,
-        key_variable=(judging and own.key_variable) or api.key_variable,
-        concurrency=api.concurrency,
-        retries=api.retries,
-        timeout=api.timeout,
-    )
 
 
 def make_judge(flag: str, spec: str, config: Config) -> Reward | None:

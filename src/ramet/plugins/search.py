@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from ramet.config import Config
-from ramet.core.errors import InputError
+from ramet.core.errors import refuse_first
 from ramet.core.task import Task
 from ramet.core.tree import Reward, Tree
 from ramet.plugins.rewards import named_reward
@@ -125,7 +125,7 @@ _ANSWERS: dict[str | None, Callable[[str], Hashable]] = {
 
 
 def check_search(config: Config) -> None:
-    name, hosted = config.search, config.engine != "local"
+    name, hosted = config.search, config.hosted
     in_steps, one_turn = name in IN_STEPS, (config.max_turns or 1) == 1 and not config.mix
     clashes = {
         f"--search {name} needs steps: several turns, or a --step-separator such as '\\n\\n'": (
@@ -141,10 +141,10 @@ def check_search(config: Config) -> None:
             and not config.mcts.alpha
             and config.process_threshold is None
         ),
+        f"--search {name} cannot fork an --agent": config.agent and (in_steps or name == "branch"),
         "--vote-on is for --search majority": config.vote_on and name != "majority",
         "a hosted model has no token ids, so it can branch only at turns": (
             hosted and name == "branch" and (one_turn or config.branch.at == "tokens")
         ),
     }
-    for message in (message for message, clash in clashes.items() if clash):
-        raise InputError(message)
+    refuse_first(clashes)

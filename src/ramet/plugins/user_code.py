@@ -17,6 +17,8 @@ from ramet.core.errors import InputError, describe, suggest
 
 IN_MEMORY = "python object: "
 """How a stored config names something that was passed from a script and cannot be imported."""
+FOLDERS: dict[Path, Path] = {}
+"""On a cluster's node that lacks a folder of the user's code, where its copy is."""
 
 
 def name_of(thing: Any) -> str:
@@ -35,13 +37,15 @@ def load_object(flag: str, spec: str, built_in: Iterable[str]) -> Any:
     where, colon, name = spec.rpartition(":")
     if not colon:
         raise InputError(
-            f"{flag} {spec}: use {', '.join(built_in)}, module:name or file.py:name."
+            f"{flag} {spec}: use {', '.join([*built_in, 'module:name'])} or file.py:name."
             f"{suggest(spec, built_in)}"
         )
-    if where.endswith(".py") and not Path(where).is_file():
+    path = Path(where).resolve()
+    path = FOLDERS.get(path.parent, path.parent) / path.name
+    if where.endswith(".py") and not path.is_file():
         raise InputError(f"{flag} {spec}: {where} does not exist")
     try:
-        module = _import_file(Path(where).resolve()) if where.endswith(".py") else _import(where)
+        module = _import_file(path) if where.endswith(".py") else _import(where)
     except Exception as error:
         raise InputError(f"{flag} {spec}: importing it failed: {describe(error)}") from error
     if not hasattr(module, name):

@@ -96,6 +96,7 @@ class _Terms:
             main.value >= 1 if main.success is None else main.success,
             parts,
             "; ".join(score.reason for score in scores.values() if score.reason),
+            {title: rows for score in scores.values() for title, rows in score.tables.items()},
         )
 
 

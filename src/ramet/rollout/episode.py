@@ -31,6 +31,8 @@ async def play(
 ) -> Tree:
     """One episode, as a tree with a single path."""
     with policy.episode():
+        if agent := rules.of(task).agent:
+            return await agent(task, rules.of(task), policy, seed, tokens)
         async with Walk(task, rules, policy, env_seed) as walk:
             if await walk.start(once=True):
                 await walk.cut(await walk.play(walk.root, seed, tokens=tokens), "token budget")

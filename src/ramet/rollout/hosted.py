@@ -1,15 +1,21 @@
 """A policy behind a chat API. Its turns have text and no ids."""
 
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from ramet.core.message import RENDERED, Message
 from ramet.core.sampling import Sampling
 from ramet.core.tree import Finish, Turn, joined, replies
-from ramet.engines.chat import ChatClient
+from ramet.engines.chat import ChatClient, Reply
+from ramet.engines.remote import ApiError
 from ramet.rollout.history import as_text, window
 from ramet.rollout.policy import Ask, paused
 from ramet.rollout.tool_prompt import as_plain_chat
+
+log = logging.getLogger(__name__)
 
 CONTINUE = "Continue."
 
@@ -26,42 +32,75 @@ class HostedPolicy:
     draws_distinct = False
 
     def episode(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        return self.client.replicas.episode()
 
     async def act(self, path: list[Turn], inputs: list[Message], ask: Ask) -> Turn:
         begun = paused(path)
         earlier = list(map(joined, replies(path[: len(path) - len(begun)])))
-        shown = window(earlier, begun[0].inputs if begun else inputs, self.history)
+        shown = [*ask.shown] or window(earlier, begun[0].inputs if begun else inputs, self.history)
         if isinstance(first := shown[0], dict) and first["role"] == RENDERED:
             raise ValueError("the prompt is already templated, which a chat API cannot take")
-        messages = as_text(shown, self.system)
         if begun:
             so_far = "".join(turn.text for turn in begun)
-            messages += [_said("assistant", so_far), _said("user", CONTINUE)]
+            shown += [_said("assistant", so_far), _said("user", CONTINUE)]
 
-        room = self.sampling.max_new_tokens - sum(turn.tokens for turn in begun)
+        sampling = replace(self.sampling, **ask.settings)
+        room = sampling.max_new_tokens - sum(turn.tokens for turn in begun)
         params = replace(
-            self.sampling,
+            sampling,
             max_new_tokens=min(room, ask.tokens or room),
-            temperature=0.0 if ask.greedy else self.sampling.temperature,
-            stop=(*self.sampling.stop, *filter(None, [ask.separator])),
+            temperature=0.0 if ask.greedy else sampling.temperature,
+            stop=(*sampling.stop, *filter(None, [ask.separator])),
             seed=ask.seed,
         )
-        reply = await self.client.complete(as_plain_chat(messages), params)
+        reply = await self._complete(shown, params)
         text = reply.text
+        native = {"native": reply.native, "call_ids": [*reply.calls]} if reply.calls else {}
         finish: Finish = "length" if reply.cut else "end"
         # An API drops the string that it stopped at, and does not say which. So in steps, only a
         # final answer or an empty step ends the reply.
-        if ask.separator and text.strip() and reply.tokens < room:
+        if ask.separator and not native and text.strip() and reply.tokens < room:
             step = text if reply.cut else text.partition(ask.separator)[0] + ask.separator
             text, finish = step, "pause"
         return Turn(
             inputs=[] if begun else inputs,
-            message=_said("assistant", text),
+            message=_said("assistant", text) | native,
             sampling=params,
             finish=finish,
             hosted_tokens=reply.tokens,
         )
+
+    async def _complete(self, shown: list[Message | Turn], params: Sampling) -> Reply:
+        client, first = self.client, shown[0]
+        tools = first.get("tools") if isinstance(first, dict) else None
+        if tools and client.takes_tools:
+            try:
+                return await client.complete(_with_calls(shown, self.system), params, tools)
+            except ApiError as error:
+                if error.passing or "tool" not in str(error).lower() or client.took_tools:
+                    raise
+                if client.takes_tools:
+                    log.warning("%s. So the tools are described in the prompt.", error)
+                client.takes_tools = False
+        return await client.complete(as_plain_chat(as_text(shown, self.system)), params)
+
+
+def _with_calls(shown: Sequence[Message | Turn], system: str | None) -> list[Message]:
+    """A reply's calls go back in the API's own form where each has a result, and else as text."""
+    messages, ids = as_text(list(shown), system), list[str]()
+    sent, skipped = list[Message](), len(messages) - len(shown)
+    for n, message in enumerate(messages):
+        item = shown[n - skipped] if n >= skipped else None
+        own = (item.message or {}) if isinstance(item, Turn) else {}
+        results = list(takewhile(lambda later: later["role"] == "tool", messages[n + 1 :]))
+        if results and len(results) == len(own.get("call_ids", ())):
+            ids = list(own["call_ids"])
+            sent.append(message | {"native": own["native"]})
+        elif message["role"] == "tool" and ids:
+            sent.append(_said("tool", message["content"]) | {"tool_call_id": ids.pop(0)})
+        else:
+            sent += as_plain_chat([_said(message["role"], message["content"])])
+    return sent
 
 
 def _said(role: str, text: str) -> Message:

@@ -1,8 +1,8 @@
 """Messages in, a recorded turn out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from ramet.core.errors import InputError
@@ -33,6 +33,12 @@ class Ask:
     """The reply pauses after the separator, or after this many tokens."""
     unlike: Sequence[Turn] = ()
     """Earlier answers to the same call, which are not to be drawn again."""
+    shown: Sequence[Message | Turn] = ()
+    """All that the model is to see, where an agent keeps the history itself."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling`, in place of the policy's."""
+    watch: Callable[[Callable[[], str]], None] | None = None
+    """Called at each token, from any thread, with a function that gives the reply so far."""
 
 
 class Actor(Protocol):
@@ -40,6 +46,9 @@ class Actor(Protocol):
 
     @property
     def draws_distinct(self) -> bool: ...
+
+    @property
+    def sampling(self) -> Sampling: ...
 
     async def act(self, path: list[Turn], inputs: list[Message], ask: Ask) -> Turn:
         """Reply to `inputs`, which follow `path`; or go on with the reply that it paused in."""
@@ -57,31 +66,36 @@ class Policy:
     history: int | None = None
     """How many earlier turns the model is shown. `None` is all of them."""
 
-    draws_distinct = True
+    @property
+    def draws_distinct(self) -> bool:
+        return self.engine.draws_distinct
 
     def episode(self) -> AbstractContextManager[None]:
         return self.engine.episode()
 
     def prompt(self, path: list[Turn], inputs: list[Message]) -> Prompt:
-        earlier = list(map(joined, replies(path)))
-        return self.renderer.render(window(earlier, inputs, self.history), opens=not earlier)
+        return next_prompt(self.renderer, path, inputs, self.history)
 
     async def act(self, path: list[Turn], inputs: list[Message], ask: Ask) -> Turn:
         renderer, begun = self.renderer, paused(path)
         said = [token for turn in begun for token in turn.sampled_ids]
-        prompt = Prompt(sequence(path), []) if begun else self.prompt(path, inputs)
-        room = min(self.max_context - len(prompt.ids), self.sampling.max_new_tokens - len(said))
+        sampling, opens = replace(self.sampling, **ask.settings), len(path) == len(begun)
+        if ask.shown:
+            opens = all(isinstance(m, dict) and m["role"] != "assistant" for m in ask.shown)
+            prompt = renderer.render(ask.shown, opens=opens)
+        else:
+            prompt = Prompt(sequence(path), []) if begun else self.prompt(path, inputs)
+        room = min(self.max_context - len(prompt.ids), sampling.max_new_tokens - len(said))
         if room < 1:
             raise ContextFull(len(prompt.ids), self.max_context)
 
-        choices = (
-            renderer.choices(ask.choices, opens=len(path) == len(begun)) if ask.choices else ()
-        )
+        choices = renderer.choices(ask.choices, opens=opens) if ask.choices else ()
+        stops, separators = (*renderer.stop, *sampling.stop), [*filter(None, [ask.separator])]
         params = replace(
-            self.sampling,
+            sampling,
             max_new_tokens=min(room, ask.tokens or room),
-            temperature=0.0 if ask.greedy else self.sampling.temperature,
-            stop=renderer.stop,
+            temperature=0.0 if ask.greedy else sampling.temperature,
+            stop=(*stops, *separators),
             # A separator that is also an end token ends only the step.
             end_ids=tuple(
                 t
@@ -92,16 +106,22 @@ class Policy:
             choices=tuple(ids[len(said) :] for ids in choices if [*ids[: len(said)]] == said),
             distinct=bool(ask.unlike),
         )
-        at_stop, at_step = (
-            renderer.stop_check(),
-            renderer.stop_check([*filter(None, [ask.separator])]),
-        )
+        at_stop, at_step = renderer.stop_check(stops), renderer.stop_check(separators)
 
         def ends_reply(ids: list[int]) -> bool:
             return bool(at_stop and at_stop(said + ids if said else ids))
 
+        def stopped(ids: list[int]) -> bool:
+            if ends_reply(ids) or (at_step and at_step(ids)):
+                return True
+            if ask.watch:
+                count = len(ids)
+                ask.watch(
+                    lambda: renderer.parse(prompt.prefill_ids, ids[:count], "pause")["content"]
+                )
+            return False
+
         unlike = [Completion(turn.sampled_ids, turn.logprobs) for turn in ask.unlike]
-        stopped = (lambda ids: ends_reply(ids) or at_step(ids)) if at_step else ends_reply
         drawn = await self.engine.sample(prompt.ids, params, stopped, unlike)
 
         finish = drawn.finish
@@ -147,6 +167,13 @@ class Policy:
         turn.message = {"role": "assistant", "content": text[sum(len(p.text) for p in begun) :]}
         turn.finish = finish
         return turn
+
+
+def next_prompt(
+    renderer: Renderer, path: list[Turn], inputs: list[Message], history: int | None
+) -> Prompt:
+    earlier = list(map(joined, replies(path)))
+    return renderer.render(window(earlier, inputs, history), opens=not earlier)
 
 
 def paused(path: list[Turn]) -> list[Turn]:

@@ -2,13 +2,16 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from typing import Any
 
+from ramet.core.errors import BrokenTask
 from ramet.core.message import Message
+from ramet.core.sampling import Sampling
 from ramet.core.score import Score, as_score, total
 from ramet.core.task import Task
 from ramet.core.threads import UserCode
-from ramet.core.tree import Episode
+from ramet.core.tree import Episode, Turn
 from ramet.rollout.rules import Rules, opening, take_step
 
 
@@ -20,6 +23,11 @@ async def reset_once(rules: Rules, task: Task, seed: int = 0) -> list[Message]:
 async def try_reply(rules: Rules, task: Task, text: str) -> Score:
     """The score of an episode that ends after this one reply."""
     rules, reply = rules.of(task), {"role": "assistant", "content": text}
+    if rules.agent:
+        (episode,) = (await rules.agent(task, rules, _Says(reply), 0, None)).episodes()
+        if not episode.score:
+            raise BrokenTask(episode.error)
+        return episode.score
     async with _started(rules) as (env, call):
         messages = opening(task, await call(env.reset, task, 0))
         scores = [as_score((await take_step(env, call, reply)).reward)]
@@ -28,6 +36,17 @@ async def try_reply(rules: Rules, task: Task, text: str) -> Score:
             episode.turns[-1].score = total(scores)
             scores.append(as_score(await call(rules.reward, task, episode)))
     return total(scores)
+
+
+@dataclass
+class _Says:
+    """A policy with one reply."""
+
+    reply: Message
+    sampling = Sampling()
+
+    async def act(self, path: list[Turn], inputs: list[Message], ask: object) -> Turn:
+        return Turn(inputs=inputs, message=self.reply)
 
 
 @asynccontextmanager

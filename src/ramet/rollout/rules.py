@@ -1,15 +1,16 @@
 """How an episode is played and scored, and the calls to an environment that all players share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ramet.core.env import Env, SingleTurn, Step
-from ramet.core.errors import InputError
+from ramet.core.errors import BrokenTask, Fatal, InputError, describe
 from ramet.core.message import Message, as_messages
+from ramet.core.score import Score
 from ramet.core.task import ENV, Task
 from ramet.core.threads import UserCode
-from ramet.core.tree import Reward
+from ramet.core.tree import Reward, Tree, Turn
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Rules:
     legal_only: bool = False
     cheap_to_start: bool = False
     """Whether the environment may be reset just to look at a task."""
+    agent: Callable[..., Awaitable[Tree]] | None = None
+    """Plays an episode in place of an environment: `(task, rules, policy, seed, tokens)`."""
     variants: Mapping[str, "Rules"] = field(default_factory=dict)
     """In a mix, each environment's own rules."""
 
@@ -47,6 +50,17 @@ async def take_step(env: Any, call: UserCode, reply: Message) -> Step:
     if not isinstance(step, Step):
         raise TypeError(f"step() must return a ramet.Step, not {step!r:.80}")
     return step
+
+
+def blame(turn: Turn, culprit: str, error: Exception, reward: float | None = None) -> None:
+    """End an episode at a fault. With a `reward`, one that a reply may have caused earns that."""
+    if isinstance(error, Fatal):
+        raise error
+    cause = f"{culprit} failed: {describe(error)}"
+    if reward is None or not turn.message or isinstance(error, BrokenTask):
+        turn.status, turn.ending, turn.score, turn.error = "failed", "failed", None, cause
+    else:
+        turn.status, turn.ending, turn.score = "done", "fault", Score(reward, False, reason=cause)
 
 
 def opening(task: Task, observation: object) -> list[Message]:

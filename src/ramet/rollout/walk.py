@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from ramet.core.env import Step
-from ramet.core.errors import BrokenTask, describe
 from ramet.core.message import Message, as_messages, clip
 from ramet.core.sampling import derive_seed
 from ramet.core.score import Score, as_score, finite_values, total
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Tree, Turn
 from ramet.rollout.policy import Actor, Ask, ContextFull, paused
-from ramet.rollout.rules import Rules, take_step
+from ramet.rollout.rules import Rules, blame, take_step
 from ramet.rollout.world import Live, World
 
 
@@ -177,16 +176,7 @@ class Walk:
             await self._world.close(live)
 
     def fail(self, node: Node, culprit: str, error: Exception) -> None:
-        turn, cause = node.turn, f"{culprit} failed: {describe(error)}"
-        reward = self.rules.failure_reward
-        if reward is None or not turn.message or isinstance(error, BrokenTask):
-            turn.status, turn.ending, turn.score, turn.error = "failed", "failed", None, cause
-        else:
-            turn.status, turn.ending, turn.score = (
-                "done",
-                "fault",
-                Score(reward, False, reason=cause),
-            )
+        blame(node.turn, culprit, error, self.rules.failure_reward)
 
     def tree(self) -> Tree:
         tree, places = Tree(self.task), dict[Node | None, int]()

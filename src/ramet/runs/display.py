@@ -37,7 +37,7 @@ def clock(seconds: float) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for index, name in enumerate(header):
-        grid.add_column(name, justify="right" if index else "left")
+        grid.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     return grid
@@ -112,6 +112,23 @@ class Display:
             + ", ".join([f"{summary['episodes']} episodes", *counts]),
             "bold",
         )
+
+    def usage(self, summary: Mapping[str, Any]) -> None:
+        if used := summary.get("usage"):
+            self.say(
+                f"{used['requests']:,} requests, {used['retries']:,} of them retries; "
+                f"{used['input_tokens']:,} tokens in and {used['output_tokens']:,} out"
+            )
+
+    def comparison(self, results: Sequence[Mapping[str, Any]]) -> None:
+        header = ["model", "success", "95% interval", "reward", "tokens", "failed"]
+        rows = [
+            [each["name"], percent(each["success"]), _between(each["success_interval"])]
+            + [f"{each['reward']:.3f}", f"{each['episode_tokens']:.0f}", str(each["failed"])]
+            + ([str(each["gained"]), str(each["lost"]), f"{each['p']:.2g}"] if n else [""] * 3)
+            for n, each in enumerate(results)
+        ]
+        self._console.print("", table([*header, "gained", "lost", "p"], rows))
 
     def breakdown(self, summaries: Mapping[str, Mapping[str, Any]]) -> None:
         """Success by group and the reward's parts, with a column for each of `summaries`."""

@@ -26,7 +26,8 @@ def check_free(out: str | None, *, resume: bool = False) -> None:
     # A run that was killed as it began leaves these.
     remains = {_LOCK, "config.partial"} if resume else set()
     if path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - remains):
-        resumable = any((path / name).exists() for name in ("metrics.jsonl", "trees/samples.jsonl"))
+        logs = ("metrics.jsonl", "trees/samples.jsonl", "trees/eval.jsonl")
+        resumable = any((path / name).exists() for name in logs)
         hint = ", or add --resume" if resumable else ""
         raise InputError(
             f"--out {out} already exists, and is never overwritten; choose another{hint}"
@@ -120,6 +121,7 @@ class RunFolder:
     def write_text(self, name: str, text: str) -> None:
         draft = (self.path / name).with_suffix(".partial")
         with _writing(self.path / name):
+            draft.parent.mkdir(exist_ok=True)
             draft.write_text(text, encoding="utf-8")
             _flush(draft)
             draft.replace(self.path / name)
@@ -165,7 +167,7 @@ class RunFolder:
     def discard(self) -> None:
         """Undo a run that bad input stopped before it did anything, which frees `--out` again."""
         self.close()
-        for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl", _LOCK):
+        for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl", "tokenizer.json", _LOCK):
             (self.path / name).unlink(missing_ok=True)
         for name in ("trees", "checkpoints"):
             shutil.rmtree(self.path / name, ignore_errors=True)

@@ -65,13 +65,13 @@ class Collapse:
 
     def __init__(self, rows: Sequence[Mapping[str, Any]] = ()) -> None:
         self._recent = deque(rows, maxlen=10 * _WINDOW)
-        self._first_entropy = rows[0]["entropy"] if rows else None
+        self._first_entropy = _entropy(rows[0]) if rows else None
         self._peak = 0.0
         self._shown: set[str] = set()
 
     def note(self, row: Mapping[str, Any]) -> None:
         self._recent.append(row)
-        self._first_entropy = self._first_entropy or row["entropy"]
+        self._first_entropy = self._first_entropy or _entropy(row)
         for kind, text in self._signs() if len(self._recent) >= _WINDOW else ():
             if kind not in self._shown:
                 self._shown.add(kind)
@@ -86,13 +86,17 @@ class Collapse:
         self._peak = max(self._peak, success := mean("success"))
         if self._peak >= 0.3 and success < self._peak / 3:
             yield "success", f"success fell from {self._peak:.0%} to {success:.0%}. Lower --lr"
-        first, entropy = self._first_entropy or 0.0, mean("entropy")
+        first, entropy = self._first_entropy or 0.0, fmean(map(_entropy, rows[-_WINDOW:]))
         if entropy < first / 20 and success < 0.5:
             fall = f"entropy fell from {first:.2f} to {entropy:.3f} with the tasks still unsolved"
             yield "entropy", f"{fall}. Try --entropy-bonus, --kl or a lower --lr"
         norms = [row["grad_norm"] for row in rows[:-1] if row["grad_norm"]]
         if len(norms) >= _WINDOW and (last["grad_norm"] or 0) > 30 * median(norms):
             yield "gradient", "the gradient's norm is over 30 times its usual size. Lower --lr"
+
+
+def _entropy(row: Mapping[str, Any]) -> float:
+    return row["entropy"] or row.get("entropy_estimate") or 0.0
 
 
 def _advice(trees: Sequence[Tree]) -> str:

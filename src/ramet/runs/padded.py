@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -53,13 +54,17 @@ def padded_arrays(trees: Iterable[Tree], pad_id: int) -> dict[str, np.ndarray]:
 def _rows(tree: Tree, number: int) -> Iterator[_Row]:
     """A turn whose history was cut or rewritten starts a new row, in the context that it had."""
     counted: set[int] = set()
-    for episode, leaf in enumerate(tree.leaves()):
+    for episode, (leaf, calls) in enumerate(tree.calls().items()):
         if not (score := tree.turns[leaf].score):
             continue
         rows: list[_Row] = []
-        for index in tree.path(leaf):
+        for last, index in pairwise([-1, *calls]):
             turn = tree.turns[index]
-            if rows and turn.keep == len(rows[-1].prompt) + len(rows[-1].response):
+            if (
+                rows
+                and turn.parent == last
+                and turn.keep == len(rows[-1].prompt) + len(rows[-1].response)
+            ):
                 rows[-1].add(turn.context_ids)
             else:
                 sequence = tree.sequence(index)

@@ -43,6 +43,10 @@ def summarize(trees: Sequence[Tree], by: Sequence[str] = ()) -> dict[str, Any]:
         "tokens_sampled": sum(tree.tokens for tree in trees),
         "entropy": _mean(entropy for turn in turns for entropy in turn.entropies),
     }
+    if summary["entropy"] is None and any(turn.logprobs for turn in turns):
+        # A server gives only each drawn token's chance. Its mean surprise estimates the entropy.
+        drawn = (turn for turn in turns if not turn.sampling.greedy)
+        summary["entropy_estimate"] = _mean(-value for turn in drawn for value in turn.logprobs)
     return summary | ({"by": {column: _by(trees, column) for column in by}} if by else {})
 
 

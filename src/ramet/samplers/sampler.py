@@ -3,92 +3,172 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
-from typing import Self
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from ramet.config import Config
 from ramet.core.sampling import Sampling, derive_seed
 from ramet.core.task import Task
 from ramet.core.threads import Loop
 from ramet.core.tree import Tree
+from ramet.engines.engine import Completion
 from ramet.plugins.search import Grower
 from ramet.rollout.episode import independent
-from ramet.rollout.policy import Actor
+from ramet.rollout.policy import Actor, next_prompt
+from ramet.rollout.renderer import Renderer
 from ramet.rollout.rules import Rules
+from ramet.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ramet.engines.remote import Replicas
+
+
+class Weights(Protocol):
+    """A learner, as a sampler sees it."""
+
+    def write_model(self, folder: Path, renderer: Renderer, step: int) -> None: ...
 
 
 class Sampler(ABC):
+    replicas: "Replicas | None" = None
+
     def __init__(self, config: Config, rules: Rules) -> None:
-        self.config, self.rules = config, rules
-        self._loop = Loop()
+        self.config, self.rules, self.episodes_at_once = config, rules, config.episodes_at_once
+        self.loop = Loop()
+        own, tokens = config.evaluation, config.max_new_tokens
+        self.for_training = Sampling(tokens, config.temperature, config.top_k, config.top_p)
+        self._for_measuring = Sampling(
+            own.max_new_tokens or tokens,
+            own.temperature,
+            own.top_k or config.top_k,
+            own.top_p or config.top_p,
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._loop.close()
+        self.close()
+
+    def close(self) -> None:
+        self.loop.close(self._disconnect)
 
     @abstractmethod
     def policy(self, sampling: Sampling) -> Actor: ...
 
-    def search(
-        self, grower: Grower, tasks: list[Task], step: int | str, each: Callable[[Tree], None]
+    @property
+    def renderer(self) -> Renderer:
+        return self._rendering[0]
+
+    @cached_property
+    def max_context(self) -> int:
+        return self._rendering[1]
+
+    def usage(self) -> dict[str, Any]:
+        """What a summary says of the requests to a server, if there is one."""
+        names = ("requests", "retries", "input_tokens", "output_tokens")
+        return {"usage": {n: self.replicas.usage[n] for n in names}} if self.replicas else {}
+
+    def keep_tokenizer(self, run: RunFolder) -> None:
+        """So that the run's tokens can be shown with no model at hand."""
+        tokenizer = None if self.config.hosted else self.renderer.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            run.write_text("tokenizer.json", backend.to_str())
+
+    async def free(self) -> None:  # noqa: B027
+        """The learner is about to step, and can use any memory that sampling has cached."""
+
+    def update(self, learner: Weights, version: int) -> None:
+        raise NotImplementedError(f"{self} cannot take new weights")
+
+    async def tried_out(self) -> list[tuple[list[int], Sampling, Completion]]:
+        """A few prompts, settings and samples, from an engine that is not known to be exact."""
+        return []
+
+    def grow(self, task: Task, seed: int, grower: Grower | None) -> Awaitable[Tree]:
+        """Without a `grower`, the independent episodes of an evaluation."""
+        if grower:
+            return grower(task, self.rules, self.policy(self.for_training), seed)
+        policy, size = self.policy(self._for_measuring), self.config.evaluation.samples
+        budget = self.config.token_budget
+        return independent(task, self.rules, policy, samples=size, seed=seed, budget=budget)
+
+    async def search(
+        self,
+        grower: Grower | None,
+        tasks: list[Task],
+        step: int | str,
+        each: Callable[[Tree], None],
+        done: int = 0,
     ) -> None:
-        """With the settings of training. `each` gets the trees in order, as they finish."""
-        c = self.config
-        policy = self.policy(Sampling(c.max_new_tokens, c.temperature, c.top_k, c.top_p))
+        """`each` gets the trees in order, as they finish. The first `done` tasks are skipped."""
+        width = grower.width if grower else self.config.evaluation.samples
+        at_once = max(1, self.episodes_at_once // width)
+        room, repeats = asyncio.Semaphore(at_once), Counter[str]()
 
-        def grow(task: Task, seed: int) -> Awaitable[Tree]:
-            return grower(task, self.rules, policy, seed)
+        async def in_turn(task: Task, seed: int) -> Tree:
+            async with room:
+                return await self.grow(task, seed, grower)
 
-        self._loop.run(self._grow(tasks, grow, grower.width, step, each))
+        pending: deque[asyncio.Task[Tree]] = deque()
+        try:
+            for number, task in enumerate(tasks):
+                # A task that comes twice in one step must not be sampled the same way twice.
+                repeats[task.id] += 1
+                if number >= done:
+                    seed = self.seed_of(task, step, repeats[task.id])
+                    pending.append(asyncio.create_task(in_turn(task, seed)))
+                # Finished trees wait for a slow one before them, but only so many.
+                if len(pending) > 8 * at_once:
+                    each(await pending.popleft())
+            while pending:
+                each(await pending.popleft())
+        finally:
+            for left in pending:
+                if not left.cancel() and not left.cancelled():
+                    left.exception()  # The first error has been raised, and stands for the rest.
 
-    def for_evaluation(self, tasks: list[Task], each: Callable[[Tree], None]) -> list[Tree]:
+    def for_evaluation(
+        self, tasks: list[Task], each: Callable[[Tree], None], done: int = 0
+    ) -> None:
         """Independent episodes, with the same seeds every time."""
-        c, trees = self.config, []
-        own = c.evaluation
-        tokens, top_k = own.max_new_tokens or c.max_new_tokens, own.top_k or c.top_k
-        policy = self.policy(Sampling(tokens, own.temperature, top_k, own.top_p or c.top_p))
-
-        def grow(task: Task, seed: int) -> Awaitable[Tree]:
-            size, budget = own.samples, c.token_budget
-            return independent(task, self.rules, policy, samples=size, seed=seed, budget=budget)
-
-        def keep(tree: Tree) -> None:
-            trees.append(tree)
-            each(tree)
-
-        self._loop.run(self._grow(tasks, grow, own.samples, "eval", keep))
-        return trees
+        self.loop.run(self.search(None, tasks, "eval", each, done))
 
     def seed_of(self, task: Task, step: int | str, repeat: int = 1) -> int:
         """The seed of a task's environment, from which its samples' seeds follow."""
         own = self.config.evaluation.seed if step == "eval" else None
         return derive_seed(self.config.seed if own is None else own, step, task.id, repeat)
 
-    async def _grow(
-        self,
-        tasks: list[Task],
-        grow: Callable[[Task, int], Awaitable[Tree]],
-        width: int,
-        step: int | str,
-        each: Callable[[Tree], None],
-    ) -> None:
-        at_once = max(1, self.config.episodes_at_once // width)
-        room, repeats = asyncio.Semaphore(at_once), Counter[str]()
+    def next_prompt(self, tree: Tree, leaf: int) -> list[int] | None:
+        """What the model would have seen after an episode's last turn, if that fits."""
+        if not (closing := tree.turns[leaf].closing):
+            return None
+        path, shown = tree.episode(leaf).turns, self.config.turns_shown
+        ids = next_prompt(self.renderer, path, closing, shown).ids
+        return ids if len(ids) <= self.max_context else None
 
-        async def in_turn(task: Task, seed: int) -> Tree:
-            async with room:
-                return await grow(task, seed)
+    def _longest_prompt(self, tasks: list[Task]) -> int:
+        """Refuses one that leaves no room for a reply."""
+        from ramet.prompts import longest_prompt
 
-        pending: deque[asyncio.Task[Tree]] = deque()
-        for task in tasks:
-            # A task that comes twice in one step must not be sampled the same way twice.
-            repeats[task.id] += 1
-            seed = self.seed_of(task, step, repeats[task.id])
-            pending.append(asyncio.create_task(in_turn(task, seed)))
-            # Finished trees wait for a slow one before them, but only so many.
-            if len(pending) > 8 * at_once:
-                each(await pending.popleft())
-        while pending:
-            each(await pending.popleft())
+        return longest_prompt(self.renderer, self.max_context, self.rules, tasks, self.loop)
+
+    @cached_property
+    def _rendering(self) -> tuple[Renderer, int]:
+        from ramet.prompts import make_renderer
+
+        return make_renderer(self.config)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    async def _disconnect(self) -> None:  # noqa: B027
+        """Runs on the loop as it closes."""

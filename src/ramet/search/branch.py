@@ -49,9 +49,9 @@ def _at_tokens(search: Search, count: int) -> list[Node]:
     policy = search.walk.policy
     assert isinstance(policy, Policy)
     nodes = list(search.walk.root.below())
-    tokens = [
-        (-h, n, at) for n, node in enumerate(nodes) for at, h in enumerate(node.turn.entropies)
-    ]
+    # A server gives no entropy, and a token's surprise is the estimate of it.
+    doubts = [node.turn.entropies or [-value for value in node.turn.logprobs] for node in nodes]
+    tokens = [(-h, n, at) for n, own in enumerate(doubts) for at, h in enumerate(own)]
     # Before an episode's first token there is nothing to share.
     chosen = sorted(token for token in tokens if token[2] or nodes[token[1]].depth > 1)[:count]
     forks, cut = [], dict[int, int]()

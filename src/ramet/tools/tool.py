@@ -34,13 +34,18 @@ class Tool:
 
     def bound(self, arguments: dict[str, Any], as_text: bool) -> Callable[[], Any]:
         """With `as_text`, the call's format had no types, so they are taken from the schema."""
-        arguments = dict(arguments)
-        for name, about in self.parameters.get("properties", {}).items() if as_text else ():
-            kinds = [option.get("type") for option in about.get("anyOf", [about])]
-            if name in arguments and "string" not in kinds:
-                with suppress(ValueError, RecursionError):
-                    arguments[name] = json.loads(arguments[name])
+        arguments = with_types(arguments, self.parameters) if as_text else dict(arguments)
         return partial(self.function, **self.checked(arguments))
+
+
+def with_types(texts: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    arguments = dict(texts)
+    for name, about in schema.get("properties", {}).items():
+        kinds = [option.get("type") for option in about.get("anyOf", [about])]
+        if name in arguments and "string" not in kinds:
+            with suppress(ValueError, RecursionError):
+                arguments[name] = json.loads(arguments[name])
+    return arguments
 
 
 def as_tool(function: Tool | Callable[..., Any]) -> Tool:

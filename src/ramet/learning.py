@@ -1,0 +1,98 @@
+"""A run's learner: the weights that train, with their optimiser, critic and reference."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from ramet.config import Config
+from ramet.learn.batch import Batch, Sample
+from ramet.learn.learner import Learner
+from ramet.learn.objective import Objective, Terms
+from ramet.learn.optimizer import Optimizer
+from ramet.learn.reference import Reference
+from ramet.learn.state import load_state, save_state
+from ramet.model.hardware import usual_micro_batch
+from ramet.model.model import Model
+from ramet.model.source import Source
+from ramet.model.value import Critic
+from ramet.plugins.algorithm import WITH_CRITIC
+from ramet.rollout.renderer import Renderer
+from ramet.weights import critic_source, write_model
+
+
+class Learners(Protocol):
+    """One in this process, or a group on a cluster."""
+
+    tokens_computed: int
+
+    def logprobs(self, samples: list[Sample], *, reference: bool = False) -> Tensor: ...
+
+    def values(self, samples: list[Sample]) -> Tensor: ...
+
+    def differentiate(
+        self, batch: Batch, objective: Objective, old: Tensor | None, now: Tensor | None, seed: int
+    ) -> Terms:
+        """Add the objective's gradient to the weights'."""
+
+    def step(self, rate: float) -> dict[str, float] | None:
+        """Each part's gradient norm; or none, if one was not finite and nothing has changed."""
+
+    def check_sees(self, folder: Path) -> None:
+        """Refuses a folder that checkpoints could not be written to."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def write_model(self, folder: Path, renderer: Renderer, step: int) -> None: ...
+
+
+class Learning(Learner):
+    """`load` makes a separate critic's model."""
+
+    OPTIMIZER, REFERENCE = Optimizer, Reference
+
+    def __init__(self, config: Config, model: Model, load: Callable[[Source], Model]) -> None:
+        own, under_head, critic = config.critic, model, None
+        parts: dict[str, tuple[nn.Module, float]] = {"policy": (model.module, config.lr)}
+        if separate := critic_source(config):
+            under_head = load(separate)
+            parts["critic"] = under_head.module, config.lr if own.lr is None else own.lr
+        if config.credit in WITH_CRITIC:
+            critic = Critic(under_head)
+            parts["head"] = critic.head, own.head_lr
+        super().__init__(
+            model,
+            critic,
+            micro_batch_tokens=config.micro_batch_tokens or usual_micro_batch(model.device),
+            checkpointing=config.activation_checkpointing,
+        )
+        self.reference = self.REFERENCE(model.module) if config.kl else None
+        self.optimizer = self.OPTIMIZER(
+            parts,
+            betas=config.betas,
+            weight_decay=config.weight_decay,
+            max_grad_norm=config.max_grad_norm,
+        )
+
+    def logprobs(self, samples: list[Sample], *, reference: bool = False) -> Tensor:
+        with self.reference.in_place() if reference and self.reference else nullcontext():
+            return super().logprobs(samples)
+
+    def step(self, rate: float) -> dict[str, float] | None:
+        return self.optimizer.step(rate)
+
+    def check_sees(self, folder: Path) -> None:
+        """This process has just made it."""
+
+    def save(self, folder: Path) -> None:
+        save_state(self.optimizer, folder)
+
+    def load(self, folder: Path) -> None:
+        load_state(self.optimizer, folder)
+
+    def write_model(self, folder: Path, renderer: Renderer, step: int) -> None:
+        write_model(folder, self.model.module, self.model.adapter, renderer, step)

@@ -1,0 +1,108 @@
+"""A model whose weights are split among ranks by FSDP2.
+
+Every pass gathers each layer from all ranks, so all must make the same passes in the same order.
+Their tries differ, though. So before each pass they agree on its kind, and a rank that has no
+such pass to make goes along with a single token and no gradient.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ramet.model.load import load_weights, with_adapter
+from ramet.model.lora import Lora
+from ramet.model.model import Model
+from ramet.model.norms import fuse_norms
+from ramet.model.passes import passes
+from ramet.model.source import Source
+from ramet.model.trie import TokenTrie
+
+_FORWARD, _BOTH, _DONE = range(3)
+
+
+class _Root(nn.Module):
+    """FSDP's outermost unit: the embeddings and the output layer, which outlive a pass."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
+        return run()
+
+
+class ShardedModel(Model):
+    def __init__(
+        self,
+        source: Source,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_context: int | None,
+        lora: Lora | None,
+    ) -> None:
+        # In the format that they are stored in, the weights are only a map of their files.
+        module = load_weights(replace(source, adapter=None), "auto")[0]
+        self._stored = {weight: weight.data for weight in module.parameters()}
+        for weight in self._stored:
+            weight.data = torch.ones((), dtype=dtype).expand(weight.shape)
+        self._target, self._agreed = device, False
+        super().__init__(module, max_context, with_adapter(module, source, lora))
+        self.finish()
+
+    def finish(self) -> None:
+        self._agree(_DONE)
+        self._root.reshard()
+
+    def _prepare(self) -> None:
+        fuse_norms(self.module)
+        self.device = self._target
+        mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
+        formats = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
+        self._root: Any = _Root(self.module)
+        layers: Any = [m for m in self.module.modules() if isinstance(m, GradientCheckpointingLayer)]
+        for unit in (*reversed(layers), self._root):
+            self._read(unit)
+            fully_shard(unit, mesh=mesh, mp_policy=formats, reshard_after_forward=unit in layers)
+            # Each rank's loss is already its share of the whole batch's.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        inner = {id(weight) for layer in layers for weight in layer.parameters()}
+        named = self.module.named_parameters()
+        self._outer = [name for name, w in named if w.requires_grad and id(w) not in inner]
+
+    def _read(self, unit: nn.Module) -> None:
+        """One unit is whole at a time. What trains is float32, and is its own master."""
+        for weight in unit.parameters():
+            if not hasattr(weight, "placements"):
+                data = self._stored.pop(weight, weight.data).to(self.dtype)
+                weight.data = data.float() if weight.requires_grad else data
+
+    def _call(self, forward: Callable[[], Tensor]) -> Tensor:
+        if not self._agreed:
+            self._agree(_BOTH if torch.is_grad_enabled() else _FORWARD)
+        output = self._root(forward)
+        if torch.is_grad_enabled():
+            # Ranks must reduce the same gradients, though a pass with no target leaves some out.
+            for weight in map(self.module.get_parameter, self._outer):
+                weight.grad = torch.zeros_like(weight)
+        return output
+
+    def _agree(self, wanted: int) -> None:
+        while True:
+            dist.all_reduce(kind := torch.tensor(wanted, device=self.device), dist.ReduceOp.MIN)
+            if kind == wanted:
+                return
+            self._agreed = True
+            with torch.set_grad_enabled(bool(kind == _BOTH)):
+                for idle in passes(self, TokenTrie.merge([np.zeros(1, np.int64)]), 1):
+                    if kind == _BOTH:
+                        idle.backward(torch.zeros_like(idle.hidden))
+            self._agreed = False

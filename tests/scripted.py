@@ -12,6 +12,8 @@ from ramet.rollout.policy import Policy
 class Scripted:
     """A reply is a list of ids, or text, which is followed by an end token."""
 
+    draws_distinct = True
+
     def __init__(self, tokenizer, replies):
         self.tokenizer, self.replies, self.prompts = tokenizer, list(replies), []
 

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
+
 from ramet.core.errors import Fatal, InputError, describe, require
 from ramet.core.sampling import Sampling
 from ramet.engines.external import Drawn, ExternalEngine
@@ -34,20 +37,20 @@ def _settings(params: Sampling) -> dict[str, Any]:
     }
 
 
-def _refusal(lora: bool) -> str | None:
-    import torch
+def _has_gpu() -> bool:
+    return torch.cuda.is_available()
 
+
+def _refusal(lora: bool) -> str | None:
     if lora:
         return "LMDeploy takes LoRA adapters only as it starts"
-    if not torch.cuda.is_available():
+    if not _has_gpu():
         return "LMDeploy takes weights only from a GPU that it shares, and torch sees none here"
     return None
 
 
 def _updates(folder: Path) -> Iterator[dict[str, Any]]:
     """Requests for `update_params`. Each one's tensors live until the next is asked for."""
-    from safetensors import safe_open
-
     serialize = require("lmdeploy.utils", "lmdeploy").serialize_state_dict
     held: dict[str, Any] = {}
     for path in sorted(folder.glob("*.safetensors")):

@@ -66,7 +66,7 @@ class Replicas:
         self.usage: Counter[str] = Counter()
         self._busy, self._answered = Counter[str](), set[str]()
         self._resting = dict.fromkeys(self.urls, 0.0)
-        self._turn, self._next_start, self._promised = 0, 0.0, 0
+        self._turn, self._next_start, self._promised, self._full = 0, 0.0, 0, False
         # A judge is called from several event loops, and a semaphore belongs to one.
         self._rooms: weakref.WeakKeyDictionary[object, dict[str, asyncio.Semaphore]]
         self._rooms = weakref.WeakKeyDictionary()
@@ -95,10 +95,14 @@ class Replicas:
     @asynccontextmanager
     async def spending(self, most: int) -> AsyncIterator[None]:
         """A request starts only if the most that it could use still fits under the cap."""
-        while (cap := self.limits.token_cap) and self._spent + self._promised + most > cap:
-            if not self._promised:
-                raise Fatal(f"--api.token-cap is reached: {self._spent:,} of {cap:,} are spent")
-            await asyncio.sleep(0.05)
+        if cap := self.limits.token_cap:
+            # In turn, so that what has been paid for is the first tasks, which a run keeps.
+            async with self._room("", 1):
+                while self._full or self._spent + self._promised + most > cap:
+                    if self._full or not self._promised:
+                        self._full = True
+                        raise Fatal(f"--api.token-cap is reached: {self._spent:,} of {cap:,} spent")
+                    await asyncio.sleep(0.02)
         self._promised += most
         try:
             yield
@@ -111,10 +115,9 @@ class Replicas:
 
     async def _attempt(self, send: Callable[[str], Awaitable[T]], url: str | None) -> T:
         url = url or self._home()
-        rooms = self._rooms.setdefault(asyncio.get_running_loop(), {})
         self._busy[url] += 1
         try:
-            async with rooms.setdefault(url, asyncio.Semaphore(self.limits.concurrency)):
+            async with self._room(url, self.limits.concurrency):
                 if self.limits.per_minute:
                     start = max(self._next_start, now := time.monotonic())
                     self._next_start = start + 60 / self.limits.per_minute
@@ -133,6 +136,10 @@ class Replicas:
             self._busy[url] -= 1
         self._answered.add(url)
         return result
+
+    def _room(self, name: str, size: int) -> asyncio.Semaphore:
+        rooms = self._rooms.setdefault(asyncio.get_running_loop(), {})
+        return rooms.setdefault(name, asyncio.Semaphore(size))
 
     def _home(self) -> str:
         """The episode's own replica unless that has just failed, and else the least busy."""

@@ -1,0 +1,192 @@
+"""Chat APIs through their SDKs, against a mock that misbehaves."""
+
+import json
+import random
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+from files import write_rows
+from serving import free_port, served
+
+import ramet
+
+FAULTS = ("429", "500", "half", "half, said to be whole", "drop")
+
+
+def text_of(message):
+    content = message["content"]
+    return content if isinstance(content, str) else content[0].get("text") or content[0]["content"]
+
+
+def right(body):
+    return f"#### {int(text_of(body['messages'][0]).split()[0]) + 1}"
+
+
+@pytest.fixture
+def api(here, monkeypatch):
+    """`answer(body)` gives text, an answer's own fields, or a response."""
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+        monkeypatch.setenv(name, f"secret-{name}")
+    write_rows("sums.jsonl", [{"question": f"{n} + 1", "answer": n + 1} for n in range(1000)])
+
+    def start(engine, answer=right, faults=0.0):
+        seen, rng = [], random.Random(0)
+
+        async def handle(request):
+            body, key = await request.json(), request.headers.get("x-api-key")
+            key = key or request.headers["Authorization"].removeprefix("Bearer ")
+            if key != f"secret-{engine.upper()}_API_KEY":
+                return web.json_response({"error": f"incorrect key {key}"}, status=401)
+            if not body["model"].startswith("big"):
+                return web.json_response({"error": f"no model {body['model']}"}, status=404)
+            fault = rng.choice(FAULTS) if rng.random() < faults else None
+            seen.append(body | {"fault": fault, "time": time.monotonic()})
+            if fault in ("429", "500"):
+                return web.Response(status=int(fault), headers={"Retry-After": "0.01"})
+            if isinstance(fields := answer(body), web.Response):
+                return fields
+            if engine == "openai":
+                message = {"content": fields} if isinstance(fields, str) else fields
+                usage = {"prompt_tokens": 7, "completion_tokens": 3}
+                whole = {"choices": [{"finish_reason": "stop", "message": message}], "usage": usage}
+            else:
+                blocks = [{"type": "text", "text": fields}] if isinstance(fields, str) else fields
+                whole = {"content": blocks, "usage": {"input_tokens": 7, "output_tokens": 3}}
+            data = json.dumps(whole).encode()
+            if fault == "half":
+                request.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n" + data[:20])
+            if fault in ("half", "drop"):
+                request.transport.close()
+            return web.Response(body=data[:20] if fault else data, content_type="application/json")
+
+        app = web.Application()
+        app.router.add_post("/v1/chat/completions" if engine == "openai" else "/v1/messages", handle)
+        url = stack.enter_context(served(app))
+        return f"--data sums.jsonl --reward gsm8k --model big --engine {engine} --base-url {url}/v1", seen
+
+    with ExitStack() as stack:
+        yield start
+
+
+both = pytest.mark.parametrize("engine", ["openai", "anthropic"])
+
+
+@both
+def test_a_fifth_of_calls_go_wrong_and_no_episode_is_lost_doubled_or_wrong(api, command, engine):
+    flags, seen = api(engine, faults=0.2)
+    summary = command(f"eval {flags} --out run --json").json()
+    faults = Counter(body["fault"] for body in seen)
+    assert faults.pop(None) == 1000 and faults.keys() == set(FAULTS)
+    assert [summary[name] for name in ("episodes", "failed", "success")] == [1000, 0, 1]
+    assert [tree.task.data["answer"] for tree in ramet.read_trees("run")] == [*range(1, 1001)]
+    used = {"requests": len(seen), "retries": faults.total()}
+    assert summary["usage"] == used | {"input_tokens": 7000, "output_tokens": 3000}
+    assert not any(b"secret" in f.read_bytes() for f in Path().rglob("*") if f.is_file())
+
+
+@both
+def test_a_wrong_key_address_or_model_ends_the_run_with_its_cause(api, command, engine, monkeypatch):
+    line = f"eval {api(engine)[0]} --api.retries 50 --out run"
+    assert "no model small" in command(f"{line} --model small").refusal()
+    assert "HTTP 404" in command(line.replace("/v1", "/v2")).refusal()
+    assert "server is up" in command(f"{line} --base-url http://127.0.0.1:{free_port()}").refusal()
+    monkeypatch.setenv(variable := f"{engine.upper()}_API_KEY", "sk-wrong")
+    refusal = command(line).refusal()
+    assert variable in refusal and "sk-wrong" not in refusal and not Path("run").exists()
+
+
+CALL = {"name": "calculator", "arguments": '{"expression": "2 * 3"}'}
+CALLING = {
+    "openai": {"reasoning": "Hm.", "tool_calls": [{"id": "c1", "type": "function", "function": CALL}]},
+    "anthropic": [
+        {"type": "thinking", "thinking": "Hm.", "signature": "signed"},
+        {"type": "tool_use", "id": "c1", "name": "calculator", "input": {"expression": "2 * 3"}},
+    ],
+}
+
+
+@both
+def test_tools_and_reasoning_go_both_ways_in_the_apis_own_form(api, command, engine):
+    flags, seen = api(engine, lambda b: CALLING[engine] if len(b["messages"]) == 1 else right(b))
+    more = "--tools calculator --limit 1 --generation-options user=me --out run --json"
+    assert command(f"eval {flags} {more}").json()["success"] == 1
+    _, asked, result = seen[1]["messages"]
+    if engine == "openai":
+        assert asked == {"role": "assistant"} | CALLING[engine]
+        assert result == {"role": "tool", "content": "6", "tool_call_id": "c1"}
+    else:
+        assert asked["content"] == CALLING[engine] and "input_schema" in seen[0]["tools"][0]
+        assert result["content"] == [{"type": "tool_result", "tool_use_id": "c1", "content": "6"}]
+    assert seen[0]["user"] == "me"
+    assert next(ramet.read_trees("run")).turns[0].text.startswith("<think>Hm.</think><tool_call>")
+
+
+def test_tools_and_settings_that_a_server_refuses_are_left_out_with_a_warning(api, command):
+    def answer(body):
+        odd = next((name for name in ("tools", "temperature") if name in body), None)
+        return web.json_response({"error": f"{odd} is not supported"}, status=400) if odd else right(body)
+
+    flags, seen = api("openai", lambda b: answer(b | {"messages": b["messages"][-1:]}))
+    outcome = command(f"eval {flags} --tools calculator --limit 3 --json")
+    assert outcome.json()["success"] == 1 and outcome.err.count("warning") == 2
+    assert "You have these tools" in seen[-1]["messages"][0]["content"]
+
+
+def test_an_answer_with_no_blocks_is_truncated_and_empty(api, command):
+    command(f"eval {api('anthropic', lambda body: [])[0]} --limit 1 --out run --json").json()
+    (episode,) = next(ramet.read_trees("run")).episodes()
+    assert (episode.status, episode.reply) == ("truncated", "")
+
+
+def test_the_rate_limit_spaces_requests(api, command):
+    flags, seen = api("openai")
+    start = time.monotonic()
+    command(f"eval {flags} --limit 11 --api.requests-per-minute 1200 --json").json()
+    assert seen[-1]["time"] - start >= 10 * 0.05
+
+
+def test_the_cap_is_never_passed_and_the_evaluation_resumes_after_it(api, command):
+    flags, seen = api("openai")
+    line = f"eval {flags} --limit 200 --max-new-tokens 9 --api.concurrency 4 --out run"
+    stopped = command(f"{line} --api.token-cap 1000")
+    assert "--api.token-cap is reached" in stopped.refusal() and "run --resume" in stopped.err
+    assert 700 < len(seen) * 10 <= 1000
+    with Path("run/trees/eval.jsonl").open("a") as file:
+        file.write('{"format":1,"task"')
+    assert "cannot change --model" in command("eval run --resume --model big2").refusal()
+    summary = command("eval run --resume --api.token-cap none --json").json()
+    assert (summary["episodes"], summary["success"]) == (200, 1) and len(seen) == 200
+    assert [tree.task.data["answer"] for tree in ramet.read_trees("run")] == [*range(1, 201)]
+
+
+def test_an_episode_stays_on_one_replica_and_leaves_one_that_breaks(api, command):
+    (flags, first), (other, second) = (api("openai", lambda body: "#### 0") for _ in range(2))
+    line = f"eval {flags},{other.split()[-1]} --env math-retry --reward none --max-turns 3"
+    assert command(f"{line} --limit 40 --json").json()["turns"] == 3
+    homes = defaultdict(set)
+    for home, seen in enumerate((first, second)):
+        for body in seen:
+            homes[text_of(body["messages"][0])].add(home)
+    assert Counter(map(tuple, homes.values())) == {(0,): 20, (1,): 20}
+    broken = api("openai", lambda body: web.Response(status=503))[0].split()[-1]
+    assert command(f"eval {flags},{broken} --limit 40 --api.retries 1 --json").json()["failed"] == 0
+
+
+def test_models_are_compared_on_the_same_tasks_and_seeds(api, command, here, model_folder):
+    def answer(body):
+        number = int(right(body).split()[1])
+        return right(body) if number > (2 if body["model"] == "big" else 8) or number == 1 + (body["model"] != "big") else "?"
+
+    flags, seen = api("openai", answer)
+    (here / "small.toml").write_text(f'engine = "local"\nmodel = "{model_folder}"\nlimit = 1')
+    line = f"eval {flags} --limit 10 --max-new-tokens 2 --compare big2 small.toml --out run"
+    outcome = command(f"{line} --json")
+    first, second, third = outcome.json()["models"]
+    assert (first["success"], second["success"], third["episodes"]) == (0.9, 0.3, 10)
+    assert (second["gained"], second["lost"], second["p"]) == (1, 7, 2 * 9 / 256)
+    assert set(Counter(body["seed"] for body in seen).values()) == {2} and "gained" in outcome.err
+    assert command(f"{line} --resume --json").json()["models"][1]["lost"] == 7 and len(seen) == 20

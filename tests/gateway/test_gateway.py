@@ -1,0 +1,248 @@
+"""The endpoint, through the `openai` SDK, on an engine that says what it is told to."""
+
+import asyncio
+import json
+import signal
+import sys
+import urllib.error
+import urllib.request
+from contextlib import ExitStack
+
+import openai
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from scripted import Scripted, played
+from serving import program, served
+
+import ramet
+from ramet import Task
+from ramet.core.sampling import Sampling
+from ramet.envs import ToolEnv
+from ramet.gateway.agent import Agent
+from ramet.gateway.answer import Answer
+from ramet.gateway.request import Request
+from ramet.gateway.routes import gateway
+from ramet.gateway.session import Session
+from ramet.learn.batch import samples_of
+from ramet.learn.credit import by_episode
+from ramet.learn.paths import paths_of
+from ramet.rollout.episode import independent
+from ramet.rollout.policy import Policy
+from ramet.rollout.renderer import Renderer
+from ramet.rollout.rules import Rules
+from ramet.tools import calculator
+from ramet.tools.tool import as_tool
+
+WORDS = tiny.tokenizer()
+TOOLS = [as_tool(calculator).schema]
+CALL = '<tool_call>{"name":"calculator",  "arguments":{"expression":"2+2"}}</tool_call>'
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def odd(text):
+    """Ids that the tokenizer would not make of this text: one a character."""
+    return [t for c in text for t in WORDS.encode(c, add_special_tokens=False)] + [WORDS.eos_token_id]
+
+
+def policy_of(replies, context=10_000):
+    return Policy(Scripted(WORDS, replies), Renderer(WORDS), Sampling(200), context)
+
+
+def play(function, replies, samples=1, context=10_000, **rules):
+    rules = Rules(agent=Agent(function), **{"max_turns": 9} | rules)
+    policy = policy_of(replies, context)
+    return asyncio.run(independent(Task("t", "hello"), rules, policy, samples=samples, seed=0))
+
+
+def ask(url, messages=HELLO, **options):
+    with openai.OpenAI(base_url=url, api_key="none") as client:
+        return client.chat.completions.create(model="m", messages=messages, **options)
+
+
+def with_tools(task, url):
+    messages = list(task.messages)
+    while (message := ask(url, messages, tools=TOOLS).choices[0].message).tool_calls:
+        messages.append(message)
+        for call in message.tool_calls:
+            result = calculator(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": str(result)})
+    return message.content == "four"
+
+
+def test_an_agents_tokens_equal_those_of_the_same_episode_played_natively():
+    replies = [odd(f"<think>sum</think>\nso {CALL}"), odd(CALL + CALL), odd("four")]
+    tree = play(with_tools, replies)
+    rules = Rules(lambda: ToolEnv([calculator]), max_turns=9)
+    native, _ = played(Renderer(WORDS), Task("t", "hello"), rules, replies)
+    fields = ("parent", "keep", "context_ids", "sampled_ids", "inputs", "message", "status")
+    for name in fields:
+        assert [getattr(t, name) for t in tree.turns] == [getattr(t, name) for t in native.turns]
+    assert tree.turns[2].keep == len(tree.sequence(1)) and tree.episodes()[0].success
+
+
+def test_on_a_model_the_seeds_are_the_same_too_and_the_agent_trains(here, model_folder):
+    class Twice(ramet.Env):
+        def step(self, message):
+            return ramet.Step("there", len(message["content"]))
+
+    async def twice(task, url):
+        async with openai.AsyncOpenAI(base_url=url, api_key="none") as client:
+            messages = task.messages
+            for _ in range(2):
+                answer = await client.chat.completions.create(model="m", messages=messages, temperature=0)
+                messages += [answer.choices[0].message, {"role": "user", "content": "there"}]
+        return sum(len(message.content) for message in messages[1::2])
+
+    size = {"steps": 2, "group_size": 3, "max_new_tokens": 4, "max_turns": 2, "held_out": 0}
+    size |= {"model": model_folder, "data": [{"prompt": "hello"}], "lr": 0.01, "quiet": True}
+    ramet.train(agent=twice, out="agent", dtype="float32", **size)
+    ramet.train(env=Twice, out="native", dtype="float32", **size)
+    agent, native = (
+        [(t.keep, t.context_ids, t.sampled_ids, t.advantages) for x in ramet.read_trees(run) for t in x.turns]
+        for run in ("agent", "native")
+    )
+    assert agent == native and len(agent) == 96
+
+
+def test_parallel_calls_are_siblings_and_count_as_one_episode():
+    rewards = iter([1.0, 0.0])
+
+    def agent(task, url):
+        reward = next(rewards)
+        ask(url, n=3 if reward else 1)
+        ask(url, [{"role": "user", "content": "sum"}])
+        return reward
+
+    tree = play(agent, ["one", "two", "so"], samples=2)
+    assert sorted(e.score.value for e in tree.episodes()) == [0, 1]
+    advantages = by_episode(paths_of([tree]), "centered")
+    assert sorted(advantages.values()) == [-0.5] * 2 + [0.5] * 4
+    samples = samples_of([tree])
+    assert len({sample.sequence for sample in samples.values()}) == 2
+    assert not any("helloassistant" in WORDS.decode(s.ids) for s in samples.values())
+    assert ramet.padded([tree], 0)["response_mask"].sum() == tree.tokens
+
+
+def test_a_reply_keeps_its_tokens_when_the_agent_drops_what_came_before():
+    def agent(task, url):
+        message = ask(url).choices[0].message
+        return ask(url, [{"role": "user", "content": "so"}, message, *HELLO]) and 1
+
+    tree = play(agent, [odd("hello there"), "four"])
+    assert f"{odd('hello there')}"[1:-1] in f"{tree.sequence(1)}" and tree.turns[1].parent == 0
+
+
+def forever(task, url):
+    while True:
+        ask(url)
+
+
+def swallows(task, url):
+    ask(url)
+    with pytest.raises(openai.InternalServerError):
+        ask(url)
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("agent", "options", "status", "words"),
+    [
+        (forever, {"max_turns": 2}, "truncated", "turn limit"),
+        (lambda t, url: ask(url) and ask(url, HELLO * 99), {"context": 99}, "truncated", "context"),
+        (lambda task, url: 1, {}, "failed", "made no call"),
+        (lambda task, url: ask(url) and None, {}, "failed", "returned no reward"),
+        (lambda task, url: ask(url) and 1 / 0, {}, "failed", "ZeroDivisionError"),
+        (lambda task, url: ask(url) and 1 / 0, {"failure_reward": -1}, "done", "fault"),
+        (lambda t, url: ask(url) and None, {"reward": lambda t, e: e.reply == "so"}, "done", "done"),
+    ],
+)
+def test_how_an_agents_episode_ends(agent, options, status, words):
+    (episode,) = play(agent, ["so"], **options).episodes()
+    assert episode.status == status and words in episode.turns[-1].ending + episode.error
+    assert (episode.score is None) == (status == "failed")
+
+
+def test_a_fault_in_sampling_fails_the_episode_whatever_the_agent_returns():
+    (episode,) = play(swallows, ["so", None], failure_reward=-1).episodes()
+    assert (episode.status, episode.score) == ("failed", None) and "sampling" in episode.error
+
+
+@pytest.fixture
+def endpoint():
+    with ExitStack() as stack:
+
+        def start(replies, **options):
+            session = Session(Task("t"), policy_of(replies), 0)
+            app = gateway(lambda key, request: session, "m", **options)
+            return stack.enter_context(served(app)) + "/v1"
+
+        yield start
+
+
+def test_a_stream_adds_up_to_the_whole_answer(endpoint):
+    url = endpoint([odd(f"<think>so</think>the answer is {CALL}")])
+    whole = ask(url, tools=TOOLS)
+    with openai.OpenAI(base_url=url, api_key="none") as client:
+        options = {"tools": TOOLS, "stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = client.chat.completions.create(model="m", messages=HELLO, **options)
+    deltas, message = [chunk.choices[0].delta for chunk in chunks], whole.choices[0].message
+    assert "".join(delta.content or "" for delta in deltas) == message.content == "the answer is"
+    (call,) = (call for delta in deltas for call in delta.tool_calls or ())
+    assert call.function.arguments == '{"expression": "2+2"}' and message.reasoning_content == "so"
+    assert (chunks[-1].choices[0].finish_reason, last.usage) == ("tool_calls", whole.usage)
+
+
+PIECES = ["<think>", "</think>", " ", "\n", "so", "the answer is four", CALL, "<tool_call>", "STOP", "{"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=9), st.booleans())
+def test_what_is_streamed_is_never_taken_back(pieces, tools):
+    text, request = "".join(pieces), Request(messages=HELLO, stop="STOP", tools=TOOLS * tools)
+    text = "".join(text.partition("STOP")[:2])
+    whole = Answer.of(text, request, iter("abcdefghi"))
+    for length in range(len(text)):
+        part = Answer.so_far(text[:length], request)
+        assert whole.content.startswith(part.content) and whole.reasoning.startswith(part.reasoning)
+
+
+def status_of(url, body=None, **headers):
+    data = json.dumps({"messages": HELLO}).encode() if body is None else body
+    headers = {"Content-Type": "application/json"} | headers
+    try:
+        return urllib.request.urlopen(urllib.request.Request(f"{url}/chat/completions", data, headers)).status
+    except urllib.error.HTTPError as error:
+        assert json.load(error)["error"]["message"]
+        return error.code
+
+
+def test_bad_large_and_foreign_requests_are_refused(endpoint):
+    url = endpoint(["so"], most_bytes=1000)
+    image = b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}'
+    for body in (b"", b"[1]", b"\xff", b'{"messages": []}', b'{"messages": [1]}', image):
+        assert status_of(url, body) == 400
+    assert (status_of(url), status_of(url, b" " * 1001)) == (200, 413)
+    assert status_of(url, Host="evil.example") == 403
+    assert status_of(url, **{"Content-Type": "text/plain"}) == 415
+    locked = endpoint(["so"], token="open")
+    assert (status_of(locked), status_of(locked, Authorization="Bearer open")) == (401, 200)
+
+
+def test_serve_streams_and_records_a_conversation_with_its_tokens(command, here, model_folder):
+    assert "RAMET_TOKEN" in command(f"serve --model {model_folder} --host 0.0.0.0").refusal()
+    line = [sys.executable, "-m", "ramet", "serve", "--model", model_folder, "--out", "run"]
+    with program(line, here / "log", "/v1/models") as (url, process):
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+            stream = client.chat.completions.create(
+                model="m", messages=HELLO, max_tokens=150, seed=1, stream=True
+            )
+            pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
+        reply = {"role": "assistant", "content": "".join(pieces)}
+        assert ask(f"{url}/v1", [*HELLO, reply, *HELLO], max_tokens=3).usage.completion_tokens <= 3
+        ask(f"{url}/v1", max_tokens=1)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 0, (here / "log").read_text()
+    talk, other = ramet.read_trees("run")
+    assert len([*filter(None, pieces)]) > 2 and talk.turns[0].text == reply["content"]
+    assert (talk.turns[1].keep, len(other.turns)) == (len(talk.sequence(0)), 1)

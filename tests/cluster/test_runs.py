@@ -1,0 +1,141 @@
+"""Whole runs on a real Ray cluster of two nodes, with processes killed along the way."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from files import read_rows
+
+import ramet
+from ramet.cluster.layout import plan
+from ramet.cluster.parcel import Parcel
+from ramet.job import Job
+from ramet.plugins.user_code import FOLDERS
+
+SLOW = """
+import time, pathlib, ramet
+class Slow(ramet.Env):
+    def step(self, message):
+        pathlib.Path("playing").touch()
+        while pathlib.Path("hold").exists():
+            time.sleep(0.05)
+        return ramet.Step(done=True)
+"""
+
+
+def wait_until(condition, process=None):
+    end = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < end and not (process and process.poll() is not None), log()
+        time.sleep(0.02)
+
+
+def log():
+    return Path("log").read_text() if Path("log").exists() else ""
+
+
+def steps():
+    path = Path("run/metrics.jsonl")
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def kill_mid_step(cluster, process, kind, node=None):
+    Path("hold").touch()
+    Path("playing").unlink(missing_ok=True)
+    wait_until(Path("playing").exists, process)
+    cluster.actors(kind, node)[0].kill()
+    Path("hold").unlink()
+
+
+def samples(run):
+    return [[turn.sampled_ids for turn in tree.turns] for tree in ramet.read_trees(run)]
+
+
+def test_killed_actors_change_nothing_and_the_run_resumes_on_any_number(cluster, command, flags):
+    Path("slow.py").write_text(SLOW)
+    common = f"{flags} --env slow.py:Slow --algorithm ppo --lr 1e-3 --save-every 2 --tasks-per-step 3"
+    command(f"train {common} --steps 17 --out alone --json").json()
+    command(f"train {common} --steps 1 --out run --json").json()
+    spread = f"--learners 2 --cluster.address {cluster.address} --cluster.cpus 2"
+    line = f"-m ramet train run --resume --steps 16 {spread} --json".split()
+    with Path("log").open("w") as err:
+        process = subprocess.Popen([sys.executable, *line], stdout=subprocess.PIPE, stderr=err)
+    try:
+        wait_until(lambda: steps() >= 2, process)
+        assert [len(cluster.actors(node=node)) for node in (0, 1)] == [2, 2]
+        kill_mid_step(cluster, process, "Worker", node=1)
+        done = steps()
+        wait_until(lambda: steps() > done, process)
+        kill_mid_step(cluster, process, "Learner", node=1)
+        assert json.loads(process.communicate(timeout=300)[0] or "{}").get("steps") == 16, log()
+    finally:
+        process.kill()
+    assert "go to a new one" in log() and "training starts again" in log()
+    wait_until(lambda: not cluster.actors())
+    assert len([*Path("run/checkpoints/step-000016").glob("shard-*.safetensors")]) == 2
+
+    command("export run --checkpoint 16 --json").json()
+    command("train run --resume --steps 17 --learners 1 --cluster.address none --json").json()
+    rows, expected = read_rows("run/metrics.jsonl"), read_rows("alone/metrics.jsonl")
+    assert [(row["step"], row["learners"]) for row in rows] == [(n, 1 + (1 < n < 17)) for n in range(1, 18)]
+    assert max(row["logprob_gap"] for row in rows) < 1e-4 and not any(row["failed"] for row in rows)
+    # Rounding differs by the number of ranks, and in the end that changes a token.
+    assert [r["reward"] for r in rows[:8]] == pytest.approx([r["reward"] for r in expected[:8]])
+
+
+def test_sampling_runs_ahead_by_no_more_than_the_bound(cluster, here, model_folder):
+    summary = ramet.train(
+        model=model_folder,
+        data=[{"prompt": f"hello {n}"} for n in range(9)],
+        reward=lambda task, episode: len(episode.reply),
+        **{"steps": 8, "tasks_per_step": 2, "group_size": 3, "max_new_tokens": 3, "held_out": 2},
+        **{"staleness": 2, "lora_rank": 2, "lr": 0.05, "dtype": "bfloat16", "quiet": True},
+        cluster={"address": cluster.address, "shared": False},
+    )
+    rows = read_rows(f"{summary['out']}/metrics.jsonl")
+    assert max(row["staleness_max"] for row in rows) == 2
+    assert rows[0]["logprob_gap"] < 0.01 < rows[-1]["logprob_gap"]
+    for row in rows:
+        trees = ramet.read_trees(f"{summary['out']}/trees/step-{row['step']:06}.jsonl")
+        assert {row["step"] - 1 - turn.version for tree in trees for turn in tree.turns} <= {0, 1, 2}
+    assert ramet.ask(summary["out"], "hello").reply
+
+
+def test_a_search_over_workers_and_environment_actors_grows_the_same_trees(
+    cluster, command, model_folder
+):
+    line = f"sample frozen-lake --model {model_folder} --search mcts --limit 5 --dtype float32"
+    line += " --mcts.iterations 2 --max-new-tokens 8"
+    command(f"{line} --out alone --json").json()
+    spread = f"--workers 2 --cluster.env-workers 1 --cluster.address {cluster.address}"
+    assert command(f"{line} {spread} --out run --json").json()["failed"] == 0
+    assert samples("run") == samples("alone")
+    refusal = command(f"{line} --workers 9 --cluster.address {cluster.address}").refusal()
+    assert "need 4.5 CPUs" in refusal and "has 4" in refusal
+
+
+def test_the_users_files_travel_to_a_node_that_lacks_them(here, monkeypatch):
+    (here / "code/own_package").mkdir(parents=True)
+    (here / "code/own_package/__init__.py").write_text("PAY = 7")
+    (here / "code/pay.py").write_text("def pay(t, e):\n    import own_package\n    return own_package.PAY")
+    parcel = Parcel.of(Job.load(None, {"reward": "code/pay.py:pay"}))
+    shutil.rmtree(here / "code")
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    assert parcel.open().rules().reward(None, None) == 7
+    shutil.rmtree(FOLDERS.pop(here / "code"))
+
+
+def test_devices_are_shared_or_apart_and_too_few_are_named():
+    def layout(**options):
+        return plan(Job.load(None, options).config, True, [{"CPU": 64, "GPU": 4}] * 2)
+
+    assert layout(learners=8).bundles == [{"CPU": 8, "GPU": 1}] * 8
+    apart = layout(learners=4, workers=2, cluster={"worker_gpus": 2, "env_workers": 1})
+    assert [bundle.get("GPU", 0) for bundle in apart.bundles] == [1, 1, 1, 1, 2, 2, 0]
+    assert len(layout(learners=8, workers=10, engine="vllm", base_url="http://a").bundles) == 10
+    with pytest.raises(ramet.InputError, match="need 16 GPUs, and the cluster has 8"):
+        layout(learners=8, cluster={"shared": False})

@@ -26,6 +26,7 @@ class Sampler:
     def __init__(self, folder, processed=True):
         self.folder, self.processed = folder, processed
         self.tokenizer, self.model = AutoTokenizer.from_pretrained(folder), load(folder)
+        self.unseeded = itertools.count()
         self.adapters, self.cached, self.version, self.calls = {}, {}, "default", []
 
     @torch.no_grad()
@@ -35,7 +36,7 @@ class Sampler:
         model = self.adapters[adapter] if adapter else self.model
         model = self.cached.setdefault((adapter, *prompt), model)
         rng, ids, logprobs = torch.Generator(), [], []
-        rng.seed() if seed is None else rng.manual_seed(seed)
+        rng.manual_seed(next(self.unseeded) if seed is None else seed)
         while len(ids) < count:
             raw = logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -1]
             extra = torch.full_like(raw, -torch.inf if allowed else 0.0)
@@ -191,7 +192,9 @@ class _Lmdeploy:
 
     def draw(self, prompt, count, s, seed=None):
         assert not self.asleep and s["top_k"] >= 0 and not s.get("stop")
-        ends = [] if s["ignore_eos"] else [*s["stop_token_ids"], self.sampler.tokenizer.eos_token_id]
+        ends = (
+            [] if s["ignore_eos"] else [*s["stop_token_ids"], self.sampler.tokenizer.eos_token_id]
+        )
         ids, logprobs = self.sampler.draw(prompt, count, s, ends, seed)
         dropped = ids[-1] in ends and not s.get("include_stop_str_in_output")
         return (ids[:-1], logprobs[:-1]) if dropped else (ids, logprobs)
@@ -220,7 +223,9 @@ class _Lmdeploy:
 
     async def generate(self, request):
         prompt, s = request
-        for token, value in zip(*self.draw(prompt, s["max_new_tokens"], s, s["random_seed"]), strict=True):
+        for token, value in zip(
+            *self.draw(prompt, s["max_new_tokens"], s, s["random_seed"]), strict=True
+        ):
             yield SimpleNamespace(token_ids=[token], logprobs=[{token: value}])
 
 

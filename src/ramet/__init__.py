@@ -4,7 +4,19 @@ The names here and in `ramet.rewards`, `ramet.envs` and `ramet.tools` are the pu
 modules may change.
 """
 
-from ramet.api import ask, check, evaluate, export, export_data, padded, sample, score, serve, train
+from ramet.api import (
+    ask,
+    check,
+    evaluate,
+    export,
+    export_data,
+    padded,
+    sample,
+    score,
+    serve,
+    train,
+    view,
+)
 from ramet.core.env import Env, Step
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.message import Message
@@ -39,4 +51,5 @@ __all__ = [
     "score",
     "serve",
     "train",
+    "view",
 ]

@@ -170,6 +170,21 @@ def score(
     return score(source, options, Display(quiet), workers=workers, by=by)
 
 
+def view(
+    *runs: str | Path,
+    html: str | Path | None = None,
+    port: int | None = None,
+    max_episodes: int = 2000,
+    browser: bool = False,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Serve a page that follows these runs, until Ctrl-C; or with `html`, write it as one file."""
+    from ramet.runs.display import Display
+    from ramet.viewer.opening import view
+
+    return view(list(runs), html, port, max_episodes, browser, Display(quiet))
+
+
 def check(
     source: str | Path | None = None, /, *, quiet: bool = False, **options: Any
 ) -> dict[str, Any]:

@@ -3,17 +3,20 @@
 import io
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
 import ramet
+from ramet.completion import SHELLS, script
 from ramet.core.errors import InputError, Lost, StorageError, suggest
 from ramet.core.signals import sigterm_as_interrupt
+from ramet.core.store import dump_tree
 from ramet.flags import Parser, pairs
-from ramet.runs.display import console, printable
+from ramet.runs.display import console, print_lines, printable
 from ramet.settings import RECIPES, recipes
 
 _SOURCE = "A recipe's name, a TOML file, or a run's folder. Flags override it."
@@ -109,6 +112,45 @@ def score(arguments: list[str]) -> None:
     _run(args.json, lambda: ramet.score(args.source, **options))
 
 
+def view(arguments: list[str]) -> None:
+    """Read a run's curves, episodes and trees in a browser."""
+    parser = Parser("view RUN [RUN ...]", "Serve a page on loopback that follows these runs.")
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="A run, or a folder of runs.")
+    add("--html", metavar="FILE", help="Write one file that needs no server or network.")
+    add("--max-episodes", type=int, default=2000, metavar="N", help="In that file. [2000]")
+    add("--port", type=int, help="By default 8765, or else any that is free.")
+    add("--no-browser", action="store_true", help="Do not open the page.")
+    args = parser.read(arguments)[0]
+    options = {name: vars(args)[name] for name in ("html", "max_episodes", "port")}
+    # With no screen, a browser for the terminal would take that over.
+    screen = sys.platform != "linux" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
+    browser = bool(screen) and sys.stderr.isatty() and not args.no_browser
+    _run(args.json, lambda: ramet.view(*args.runs, browser=browser, **options))
+
+
+def show(arguments: list[str]) -> None:
+    """Print one episode, or one task's tree."""
+    from ramet.viewer import source, terminal
+
+    parser = Parser("show RUN", "Print the newest episode that fits, or its task's tree.")
+    add = parser.add_argument
+    add("source", type=Path, metavar="RUN")
+    add("--step", type=int, metavar="N", help="By default, the last.")
+    add("--held-out", action="store_true", help="From an evaluation, and not from training.")
+    add("--task", metavar="ID", help="By default, the first.")
+    add("--episode", type=int, default=1, metavar="N", help="Of that task. [1]")
+    add("--tree", action="store_true", help="All of the task's turns, a line each.")
+    args = parser.read(arguments)[0]
+    run = source.find_runs([args.source.expanduser()])[0]
+    name, tree = terminal.find(run, args.step, args.held_out, args.task)
+    if args.json:
+        print(dump_tree(tree))
+        return
+    lines = terminal.tree_lines(tree) if args.tree else terminal.episode_lines(tree, args.episode)
+    print_lines([(f"{run.name}/trees/{name}.jsonl", "dim"), *lines])
+
+
 def check(arguments: list[str]) -> None:
     """Try your data, environment and reward before any model loads."""
     about = "Try the data, environment and reward. It takes what `ramet train` takes."
@@ -168,16 +210,35 @@ def list_recipes(arguments: list[str]) -> None:
         print(json.dumps(known) if args.json else "\n".join(lines))
 
 
+def completion(arguments: list[str]) -> None:
+    """Print a script that completes commands and flags in your shell."""
+    about = 'In bash or zsh: eval "$(ramet completion bash)". In fish, pipe it to source.'
+    parser = Parser("completion bash|zsh|fish", about)
+    parser.add_argument("shell", choices=SHELLS)
+    shell, helps = parser.read(arguments)[0].shell, {}
+    for name, command in COMMANDS.items():
+        with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
+            command(["--help"])
+        helps[name] = text.getvalue()
+    firsts = dict.fromkeys(
+        ("train", "eval", "sample", "check", "serve", "recipes"), tuple(recipes())
+    )
+    print(script(shell, helps, firsts | {"completion": SHELLS}))
+
+
 COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "train": train,
     "eval": evaluate,
     "sample": sample,
+    "view": view,
+    "show": show,
     "ask": ask,
     "serve": serve,
     "score": score,
     "check": check,
     "export": export,
     "recipes": list_recipes,
+    "completion": completion,
 }
 
 
@@ -246,7 +307,7 @@ def _run(as_json: bool, command: Callable[[], dict[str, Any]]) -> dict[str, Any]
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<9} {run.__doc__}" for name, run in COMMANDS.items())
+    commands = "\n".join(f"  {name:<11} {run.__doc__}" for name, run in COMMANDS.items())
     return (
         "usage: ramet COMMAND [options]\n\n"
         "Train language-model agents by reinforcement learning on rewards that a program can "

@@ -32,6 +32,7 @@ from ramet.plugins.user_code import IN_MEMORY, name_of
 from ramet.presets import PRESETS
 from ramet.rollout.rules import Rules
 from ramet.runs.folder import check_free
+from ramet.runs.trackers import check_trackers
 from ramet.settings import CODE, layered, read_options
 from ramet.sql.catalog import ROOT_NAMES
 from ramet.sql.shop import shop_database, shop_tasks
@@ -161,6 +162,7 @@ class Job:
             check_free(config.out)
         check_algorithm(config)
         check_trainable(config)
+        check_trackers(config.trackers)
         if (config.temperature == 0 or config.top_k == 1) and config.credit != "best":
             raise InputError(
                 "greedy samples have no policy gradient: raise --temperature or --top-k"

@@ -2,12 +2,14 @@
 
 import logging
 import time
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+from ramet.card import write_card
 from ramet.core.errors import InputError, Lost, StorageError
 from ramet.core.signals import uninterrupted
 from ramet.core.task import ENV
@@ -24,6 +26,7 @@ from ramet.runs.display import Display, clock, percent
 from ramet.runs.folder import RunFolder, stamped_step
 from ramet.runs.health import Collapse, Failures, Signal
 from ramet.runs.stats import summarize
+from ramet.runs.trackers import Trackers
 from ramet.sets import Sets
 from ramet.settings import dump_config
 from ramet.trainer import Trainer
@@ -53,7 +56,9 @@ class Record:
             run.write_text("config.toml", text)
         self.run = run or RunFolder.create(config.out, job.name, text, resume=job.resume)
         standing = Standing(**state.get("standing", {}))
-        self.watch = Watch(sets, trainer.sampler, self.run, display, standing)
+        (self.run.path / "checkpoints").mkdir(exist_ok=True)
+        self.trackers = Trackers(config.trackers, self.run.path, tomllib.loads(text), at.step)
+        self.watch = Watch(sets, trainer.sampler, self.run, display, standing, self.trackers)
         self.summary: dict[str, Any] = state.get("summary", {"steps": 0, "seconds": 0.0})
         self.summary |= {"out": str(self.run.path)}
         self._failures = Failures(max(64, config.tasks_per_step * config.group_size))
@@ -69,12 +74,12 @@ class Record:
             if error:
                 self._abandon(error)
         finally:
+            self.trackers.close()
             self.run.close()
 
     def begin(self) -> None:
         sets, step = self.sets, self.progress.step
         self.run.add_rows("metrics")
-        (self.run.path / "checkpoints").mkdir(exist_ok=True)
         self.trainer.sampler.keep_tokenizer(self.run)
         if self.config.keep_checkpoints:
             self.trainer.learner.check_sees(self.run.path / "checkpoints")
@@ -118,6 +123,7 @@ class Record:
         row |= {"groups_with_signal": varied, "learners": self.config.learners}
         self.run.add_trees(f"step-{at.step:06}", trees)
         self.run.add_rows("metrics", row)
+        self.trackers.log("train", at.step, row, trees)
         skipped = self.summary.get("updates_skipped", 0) + row["updates_skipped"]
         self.summary |= {"steps": at.step, "seconds": at.seconds, "tokens_sampled": at.tokens}
         self.summary |= {key: row[key] for key in ("reward", "success")}
@@ -154,6 +160,7 @@ class Record:
             after = self.watch.held_out(steps, "after")
             summary |= {"eval_success_after": after["success"], "eval_after": after}
             shares = percent(summary["eval_success_before"]), percent(after["success"])
+            self._write_card(self.run.path / "model")
             outcome = f" Held-out success: {' -> '.join(shares)}."
         if self.config.evaluation.every:
             self.watch.validate(steps, self._write_model)
@@ -167,9 +174,11 @@ class Record:
         say(f"\n{steps} steps in {clock(summary['seconds'])}{ended}.{outcome}", "bold")
         if best := summary.get("best"):
             say(f"The best model, from step {best['step']}, is in {checkpoints.BEST}.")
-        asks = (self.sets.held_out or self.sets.training)[0].messages and not self.config.mix
+        asks = (self.sets.held_out or self.sets.training)[0].messages and not (
+            self.config.mix or self.config.agent
+        )
         command = f'ask {self.run.path} "your question"' if asks else f"eval {self.run.path}"
-        say(f"Try the model: ramet {command}")
+        say(f"See what it did: ramet view {self.run.path}\nTry the model:   ramet {command}")
         return summary
 
     @property
@@ -198,6 +207,7 @@ class Record:
             error.run = path
             return
         if isinstance(error, InputError) and not step:
+            self.trackers.close()
             self.run.discard()
             return
         with uninterrupted():
@@ -218,3 +228,9 @@ class Record:
 
     def _write_model(self, folder: Path) -> None:
         self.trainer.learner.write_model(folder, self.trainer.sampler.renderer, self.progress.step)
+        self._write_card(folder)
+
+    def _write_card(self, folder: Path) -> None:
+        write_card(
+            folder, self.config, self.run.path, self.trainer.sampler.renderer, self.progress.step
+        )

@@ -19,7 +19,7 @@ from ramet.runs.checkpoints import Checkpoint, newest_whole
 from ramet.runs.folder import RunFolder, check_free
 from ramet.sections import Cluster
 from ramet.sets import Sets
-from ramet.settings import dump_config, load_config, read_options, recipes
+from ramet.settings import dump_config, flattened, load_config, read_options, recipes
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def same_job(job: Job, run: RunFolder, command: str, free: Collection[str] = ())
     """`job` with the run's date, unless it differs from the run in what may not change."""
     stored = load_config(run.path / "config.toml")
     job = job.changed(date=stored.date)
-    was, now = (_flat(tomllib.loads(dump_config(each))) for each in (stored, job.config))
+    was, now = (flattened(tomllib.loads(dump_config(each))) for each in (stored, job.config))
     changes = [
         f"--{key.replace('_', '-')} (it was {was.get(key)!r:.60}, and is now {now.get(key)!r:.60})"
         for key in was | now
@@ -121,11 +121,3 @@ def same_job(job: Job, run: RunFolder, command: str, free: Collection[str] = ())
             "this one"
         )
     return job
-
-
-def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        inner = _flat(value) if isinstance(value, Mapping) else None
-        flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
-    return flat

@@ -72,6 +72,15 @@ def with_absolute_paths(config: Config) -> Config:
     return Config.model_validate(_anchored(config.model_dump(), Path()))
 
 
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With a section's keys as `section.key`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        inner = flattened(value) if isinstance(value, Mapping) else None
+        flat |= {key: value} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}
+    return flat
+
+
 def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     path = RECIPES / f"{source}.toml" if source in recipes() else base / Path(source).expanduser()
     if (path / "config.toml").is_file():

@@ -11,6 +11,7 @@ from ramet.evaluation import measure
 from ramet.runs.checkpoints import BEST
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder
+from ramet.runs.trackers import Trackers
 from ramet.samplers.sampler import Sampler
 from ramet.sets import Sets
 
@@ -28,10 +29,16 @@ class Standing:
 
 class Watch:
     def __init__(
-        self, sets: Sets, sampler: Sampler, run: RunFolder, display: Display, standing: Standing
+        self,
+        sets: Sets,
+        sampler: Sampler,
+        run: RunFolder,
+        display: Display,
+        standing: Standing,
+        trackers: Trackers,
     ) -> None:
         self.sets, self.sampler, self.run, self.display = sets, sampler, run, display
-        self.standing = standing
+        self.standing, self.trackers = standing, trackers
         self.results = {
             (row.pop("set"), row.pop("step")): {k: v for k, v in row.items() if k != "format"}
             for row in run.rows("evaluations")
@@ -68,11 +75,12 @@ class Watch:
         if (name, step) not in self.results:
             tasks = self.sets.held_out if name == "eval" else self.sets.validation
             file, first = f"{name}-{step:06}", step == 0
-            _, result = measure(
+            trees, result = measure(
                 self.sampler, tasks, self.run, self.display, file, with_baselines=first
             )
             with uninterrupted():
                 self.run.add_rows("evaluations", {"step": step, "set": name, **result})
                 self.results[name, step] = result
+            self.trackers.log(name, step, result, trees)
             self.display.evaluation(label, result)
         return self.results[name, step]

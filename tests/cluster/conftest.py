@@ -17,7 +17,9 @@ class TwoNodes:
     def actors(self, kind="", node=None):
         """The processes of ramet's actors, whose titles Ray sets."""
         roots = self.processes if node is None else [self.processes[node]]
-        names = [f"ray::{name}" for name in ([kind] if kind else ["Learner", "Worker", "Environments"])]
+        names = [
+            f"ray::{name}" for name in ([kind] if kind else ["Learner", "Worker", "Environments"])
+        ]
         found = []
         for child in (c for root in roots for c in psutil.Process(root.pid).children(True)):
             try:

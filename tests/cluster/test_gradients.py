@@ -48,7 +48,7 @@ CASES = {
     "ppo": {"algorithm": "ppo"},
     "ppo with a critic apart": {"algorithm": "ppo", "critic": {"separate": True}, "lora_rank": 2},
     "gspo": {"algorithm": "gspo", "clip": 0.5, "activation_checkpointing": True},
-    "own loss": {"loss": lambda tokens: -(tokens.logprobs - tokens.logprobs.mean()) ** 3},
+    "own loss": {"loss": lambda tokens: -((tokens.logprobs - tokens.logprobs.mean()) ** 3)},
     "experts": {"family": "qwen3_moe"},
     "tied and recurrent": {"family": "lfm2", "layer_types": ["conv", "full_attention"]},
 }
@@ -75,10 +75,14 @@ def test_gradients_equal_one_learners(group, tmp_path, model_folder, case):
         for name, learner in (("single", single), ("group", group)):
             edges = np.cumsum([len(sample.logprobs) for sample in samples])[:-1]
             start = np.split(learner.logprobs(samples, reference=True).numpy(), edges)
-            batch = make_batch([replace(s, reference=r) for s, r in zip(samples, start, strict=True)])
+            batch = make_batch(
+                [replace(s, reference=r) for s, r in zip(samples, start, strict=True)]
+            )
             now = learner.logprobs(batch.samples)
             old = now + 0.05 * torch.sin(torch.arange(len(now)))
-            metrics = learner.differentiate(batch, replace(objective, kl=config.kl), old, now, 0).metrics()
+            metrics = learner.differentiate(
+                batch, replace(objective, kl=config.kl), old, now, 0
+            ).metrics()
             metrics |= learner.step(1.0)
             (folder := tmp_path / f"{name}-{step}").mkdir()
             learner.save(folder)
@@ -90,4 +94,6 @@ def test_gradients_equal_one_learners(group, tmp_path, model_folder, case):
             assert (together[name] - gradient).norm() <= 1e-5 * gradient.norm() + 1e-8, name
         # AdamW blows up the rounding of a gradient near 0, so both go on from the same weights:
         # each kind of learner in turn reads what the other kind wrote.
-        single.load(tmp_path / f"group-{step}") if step % 2 else group.load(tmp_path / f"single-{step}")
+        single.load(tmp_path / f"group-{step}") if step % 2 else group.load(
+            tmp_path / f"single-{step}"
+        )

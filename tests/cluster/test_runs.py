@@ -57,7 +57,9 @@ def samples(run):
 
 def test_killed_actors_change_nothing_and_the_run_resumes_on_any_number(cluster, command, flags):
     Path("slow.py").write_text(SLOW)
-    common = f"{flags} --env slow.py:Slow --algorithm ppo --lr 1e-3 --save-every 2 --tasks-per-step 3"
+    common = (
+        f"{flags} --env slow.py:Slow --algorithm ppo --lr 1e-3 --save-every 2 --tasks-per-step 3"
+    )
     command(f"train {common} --steps 17 --out alone --json").json()
     command(f"train {common} --steps 1 --out run --json").json()
     spread = f"--learners 2 --cluster.address {cluster.address} --cluster.cpus 2"
@@ -81,7 +83,9 @@ def test_killed_actors_change_nothing_and_the_run_resumes_on_any_number(cluster,
     command("export run --checkpoint 16 --json").json()
     command("train run --resume --steps 17 --learners 1 --cluster.address none --json").json()
     rows, expected = read_rows("run/metrics.jsonl"), read_rows("alone/metrics.jsonl")
-    assert [(row["step"], row["learners"]) for row in rows] == [(n, 1 + (1 < n < 17)) for n in range(1, 18)]
+    assert [(row["step"], row["learners"]) for row in rows] == [
+        (n, 1 + (1 < n < 17)) for n in range(1, 18)
+    ]
     assert max(row["logprob_gap"] for row in rows) < 1e-4 and not any(row["failed"] for row in rows)
     # Rounding differs by the number of ranks, and in the end that changes a token.
     assert [r["reward"] for r in rows[:8]] == pytest.approx([r["reward"] for r in expected[:8]])
@@ -101,7 +105,11 @@ def test_sampling_runs_ahead_by_no_more_than_the_bound(cluster, here, model_fold
     assert rows[0]["logprob_gap"] < 0.01 < rows[-1]["logprob_gap"]
     for row in rows:
         trees = ramet.read_trees(f"{summary['out']}/trees/step-{row['step']:06}.jsonl")
-        assert {row["step"] - 1 - turn.version for tree in trees for turn in tree.turns} <= {0, 1, 2}
+        assert {row["step"] - 1 - turn.version for tree in trees for turn in tree.turns} <= {
+            0,
+            1,
+            2,
+        }
     assert ramet.ask(summary["out"], "hello").reply
 
 
@@ -121,7 +129,9 @@ def test_a_search_over_workers_and_environment_actors_grows_the_same_trees(
 def test_the_users_files_travel_to_a_node_that_lacks_them(here, monkeypatch):
     (here / "code/own_package").mkdir(parents=True)
     (here / "code/own_package/__init__.py").write_text("PAY = 7")
-    (here / "code/pay.py").write_text("def pay(t, e):\n    import own_package\n    return own_package.PAY")
+    (here / "code/pay.py").write_text(
+        "def pay(t, e):\n    import own_package\n    return own_package.PAY"
+    )
     parcel = Parcel.of(Job.load(None, {"reward": "code/pay.py:pay"}))
     shutil.rmtree(here / "code")
     monkeypatch.setattr(sys, "path", [*sys.path])

@@ -124,11 +124,12 @@ def test_no_default_of_the_server_cuts_the_distribution(it):
 
 
 def test_top_k_is_kept_to(it):
-    drawn = it.sample(*(Sampling(1, 2.0, top_k=2, seed=n) for n in range(24)))
+    drawn = it.sample(*(Sampling(1, 2.0, top_k=2, seed=n) for n in range(40)))
     assert {out.ids[0] for out in drawn} == set(it.logits([])[0].topk(2).indices.tolist())
 
 
-def test_a_seed_decides_the_sample(it):
+def test_a_seed_decides_the_sample(it, monkeypatch):
+    monkeypatch.setattr(it.engine, "deterministic", True)
     if it.kind == "lmdeploy":
         pytest.skip("its /generate takes no seed")
     ids = [it.sample(Sampling(6, 1.5, seed=seed))[0].ids for seed in (1, 1, 2)]

@@ -58,15 +58,22 @@ def api(here, monkeypatch):
                 whole = {"content": blocks, "usage": {"input_tokens": 7, "output_tokens": 3}}
             data = json.dumps(whole).encode()
             if fault == "half":
-                request.transport.write(b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n" + data[:20])
+                request.transport.write(
+                    b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n" + data[:20]
+                )
             if fault in ("half", "drop"):
                 request.transport.close()
             return web.Response(body=data[:20] if fault else data, content_type="application/json")
 
         app = web.Application()
-        app.router.add_post("/v1/chat/completions" if engine == "openai" else "/v1/messages", handle)
+        app.router.add_post(
+            "/v1/chat/completions" if engine == "openai" else "/v1/messages", handle
+        )
         url = stack.enter_context(served(app))
-        return f"--data sums.jsonl --reward gsm8k --model big --engine {engine} --base-url {url}/v1", seen
+        return (
+            f"--data sums.jsonl --reward gsm8k --model big --engine {engine} --base-url {url}/v1",
+            seen,
+        )
 
     with ExitStack() as stack:
         yield start
@@ -89,7 +96,9 @@ def test_a_fifth_of_calls_go_wrong_and_no_episode_is_lost_doubled_or_wrong(api, 
 
 
 @both
-def test_a_wrong_key_address_or_model_ends_the_run_with_its_cause(api, command, engine, monkeypatch):
+def test_a_wrong_key_address_or_model_ends_the_run_with_its_cause(
+    api, command, engine, monkeypatch
+):
     line = f"eval {api(engine)[0]} --api.retries 50 --out run"
     assert "no model small" in command(f"{line} --model small").refusal()
     assert "HTTP 404" in command(line.replace("/v1", "/v2")).refusal()
@@ -101,7 +110,10 @@ def test_a_wrong_key_address_or_model_ends_the_run_with_its_cause(api, command, 
 
 CALL = {"name": "calculator", "arguments": '{"expression": "2 * 3"}'}
 CALLING = {
-    "openai": {"reasoning": "Hm.", "tool_calls": [{"id": "c1", "type": "function", "function": CALL}]},
+    "openai": {
+        "reasoning": "Hm.",
+        "tool_calls": [{"id": "c1", "type": "function", "function": CALL}],
+    },
     "anthropic": [
         {"type": "thinking", "thinking": "Hm.", "signature": "signed"},
         {"type": "tool_use", "id": "c1", "name": "calculator", "input": {"expression": "2 * 3"}},
@@ -128,7 +140,11 @@ def test_tools_and_reasoning_go_both_ways_in_the_apis_own_form(api, command, eng
 def test_tools_and_settings_that_a_server_refuses_are_left_out_with_a_warning(api, command):
     def answer(body):
         odd = next((name for name in ("tools", "temperature") if name in body), None)
-        return web.json_response({"error": f"{odd} is not supported"}, status=400) if odd else right(body)
+        return (
+            web.json_response({"error": f"{odd} is not supported"}, status=400)
+            if odd
+            else right(body)
+        )
 
     flags, seen = api("openai", lambda b: answer(b | {"messages": b["messages"][-1:]}))
     outcome = command(f"eval {flags} --tools calculator --limit 3 --json")
@@ -179,7 +195,12 @@ def test_an_episode_stays_on_one_replica_and_leaves_one_that_breaks(api, command
 def test_models_are_compared_on_the_same_tasks_and_seeds(api, command, here, model_folder):
     def answer(body):
         number = int(right(body).split()[1])
-        return right(body) if number > (2 if body["model"] == "big" else 8) or number == 1 + (body["model"] != "big") else "?"
+        return (
+            right(body)
+            if number > (2 if body["model"] == "big" else 8)
+            or number == 1 + (body["model"] != "big")
+            else "?"
+        )
 
     flags, seen = api("openai", answer)
     (here / "small.toml").write_text(f'engine = "local"\nmodel = "{model_folder}"\nlimit = 1')

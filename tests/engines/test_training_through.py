@@ -44,7 +44,9 @@ def test_every_step_samples_from_the_last_steps_weights(command, flags, server, 
     rows = read_rows("run/metrics.jsonl")
     assert [row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows] == [True] * 3
     assert rows[0]["entropy"] is None and 4 < rows[0]["entropy_estimate"] < 8
-    assert {t.version for tree in ramet.read_trees("run/trees/step-000003.jsonl") for t in tree.turns} == {2}
+    assert {
+        t.version for tree in ramet.read_trees("run/trees/step-000003.jsonl") for t in tree.turns
+    } == {2}
     assert 0.5 < len(first.calls) / len(second.calls) < 2 and not first.adapters
     assert "usage" not in command("eval run --json").json()
 
@@ -54,7 +56,9 @@ def test_vllm_in_process_sleeps_around_each_step_and_gets_its_options(command, f
     command(f"train {flags} --engine vllm {own} --steps 2 --lr 0.02 --out run --json").json()
     engine = fake_engines.STARTED[-1]
     assert engine.events == ["load", *["sleep", "wake", "load"] * 2, "shutdown"]
-    assert engine.arguments["tensor_parallel_size"] == 2 and engine.arguments["enable_prefix_caching"]
+    assert (
+        engine.arguments["tensor_parallel_size"] == 2 and engine.arguments["enable_prefix_caching"]
+    )
     assert read_rows("run/metrics.jsonl")[1]["logprob_gap"] < 1e-4
 
 

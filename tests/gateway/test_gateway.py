@@ -43,7 +43,9 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 def odd(text):
     """Ids that the tokenizer would not make of this text: one a character."""
-    return [t for c in text for t in WORDS.encode(c, add_special_tokens=False)] + [WORDS.eos_token_id]
+    return [t for c in text for t in WORDS.encode(c, add_special_tokens=False)] + [
+        WORDS.eos_token_id
+    ]
 
 
 def policy_of(replies, context=10_000):
@@ -91,7 +93,9 @@ def test_on_a_model_the_seeds_are_the_same_too_and_the_agent_trains(here, model_
         async with openai.AsyncOpenAI(base_url=url, api_key="none") as client:
             messages = task.messages
             for _ in range(2):
-                answer = await client.chat.completions.create(model="m", messages=messages, temperature=0)
+                answer = await client.chat.completions.create(
+                    model="m", messages=messages, temperature=0
+                )
                 messages += [answer.choices[0].message, {"role": "user", "content": "there"}]
         return sum(len(message.content) for message in messages[1::2])
 
@@ -100,7 +104,11 @@ def test_on_a_model_the_seeds_are_the_same_too_and_the_agent_trains(here, model_
     ramet.train(agent=twice, out="agent", dtype="float32", **size)
     ramet.train(env=Twice, out="native", dtype="float32", **size)
     agent, native = (
-        [(t.keep, t.context_ids, t.sampled_ids, t.advantages) for x in ramet.read_trees(run) for t in x.turns]
+        [
+            (t.keep, t.context_ids, t.sampled_ids, t.advantages)
+            for x in ramet.read_trees(run)
+            for t in x.turns
+        ]
         for run in ("agent", "native")
     )
     assert agent == native and len(agent) == 96
@@ -155,7 +163,12 @@ def swallows(task, url):
         (lambda task, url: ask(url) and None, {}, "failed", "returned no reward"),
         (lambda task, url: ask(url) and 1 / 0, {}, "failed", "ZeroDivisionError"),
         (lambda task, url: ask(url) and 1 / 0, {"failure_reward": -1}, "done", "fault"),
-        (lambda t, url: ask(url) and None, {"reward": lambda t, e: e.reply == "so"}, "done", "done"),
+        (
+            lambda t, url: ask(url) and None,
+            {"reward": lambda t, e: e.reply == "so"},
+            "done",
+            "done",
+        ),
     ],
 )
 def test_how_an_agents_episode_ends(agent, options, status, words):
@@ -194,7 +207,18 @@ def test_a_stream_adds_up_to_the_whole_answer(endpoint):
     assert (chunks[-1].choices[0].finish_reason, last.usage) == ("tool_calls", whole.usage)
 
 
-PIECES = ["<think>", "</think>", " ", "\n", "so", "the answer is four", CALL, "<tool_call>", "STOP", "{"]
+PIECES = [
+    "<think>",
+    "</think>",
+    " ",
+    "\n",
+    "so",
+    "the answer is four",
+    CALL,
+    "<tool_call>",
+    "STOP",
+    "{",
+]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=9), st.booleans())
@@ -211,7 +235,9 @@ def status_of(url, body=None, **headers):
     data = json.dumps({"messages": HELLO}).encode() if body is None else body
     headers = {"Content-Type": "application/json"} | headers
     try:
-        return urllib.request.urlopen(urllib.request.Request(f"{url}/chat/completions", data, headers)).status
+        return urllib.request.urlopen(
+            urllib.request.Request(f"{url}/chat/completions", data, headers)
+        ).status
     except urllib.error.HTTPError as error:
         assert json.load(error)["error"]["message"]
         return error.code

@@ -20,7 +20,7 @@ from ramet.core.tree import Episode, Tree
 from ramet.rollout.rules import Rules
 
 _LOST = "its actor has died"
-_HOOKS = ("step", "tidy", "choices", "state_key")
+_HOOKS = ("step", "tidy", "choices", "state_key", "picture")
 
 
 class Environments:

@@ -30,7 +30,7 @@ class ExternalEngine(ABC):
     """What to change when its log-probabilities are missing, or are not those that it drew with."""
     restricts = True
     """Whether it can be held to a set of tokens."""
-    draws_distinct = False
+    draws_distinct = deterministic = False
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options, self.version = dict(options), 0

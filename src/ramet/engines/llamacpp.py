@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ramet.core.sampling import Sampling
+from ramet.core.sampling import Sampling, derive_seed
 from ramet.engines.external import FAVOUR, Drawn
 from ramet.engines.remote import ApiError
 from ramet.engines.server import Server
@@ -59,7 +59,7 @@ class LlamaCppServer(Server):
             except ApiError as error:
                 if _NOT_TEXT not in str(error):
                     raise
-            params = replace(params, seed=params.seed + 1)
+            params = replace(params, seed=derive_seed(params.seed, "again") % 2**31)
         return await super()._generate(prompt_ids, params, allowed)
 
     def _refused(self, route: str, status: int, text: str, headers: Mapping[str, str]) -> ApiError:

@@ -18,7 +18,7 @@ _SEES = "and let it read --weights-folder"
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def _settings(params: Sampling, allowed: Sequence[int]) -> dict[str, Any]:
+def _settings(params: Sampling, allowed: Sequence[int], seeded: bool) -> dict[str, Any]:
     return {
         "max_tokens": params.max_new_tokens,
         "temperature": params.temperature,
@@ -28,7 +28,8 @@ def _settings(params: Sampling, allowed: Sequence[int]) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
-        "seed": params.seed,
+        # A seed slows its sampler, and on a CPU kills the server when a prompt is read in chunks.
+        "seed": params.seed if seeded else None,
         "stop": list(params.stop),
         "stop_token_ids": list(params.end_ids),
         "ignore_eos": True,
@@ -46,7 +47,7 @@ class VllmServer(Server):
         self, prompt_ids: list[int], params: Sampling, allowed: Sequence[int]
     ) -> dict[str, Any]:
         own = {"model": self.adapter or self.name, "prompt": prompt_ids, "return_token_ids": True}
-        return _settings(params, allowed) | own | self.options
+        return _settings(params, allowed, self.deterministic) | own | self.options
 
     def _read(self, answer: Any) -> Drawn:
         choice = answer["choices"][0]
@@ -142,7 +143,9 @@ class Vllm(ExternalEngine):
     async def _generate(
         self, prompt_ids: list[int], params: Sampling, allowed: Sequence[int]
     ) -> Drawn:
-        settings = self._vllm.SamplingParams(**_settings(params, allowed) | self.options)
+        settings = self._vllm.SamplingParams(
+            **_settings(params, allowed, self.deterministic) | self.options
+        )
         settings.output_kind = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
         prompt, name = {"prompt_token_ids": prompt_ids}, str(next(self._numbers))
         async for output in self._engine.generate(prompt, settings, name, lora_request=self._lora):

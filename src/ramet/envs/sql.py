@@ -18,8 +18,6 @@ MANY_TURNS = (
     "Question: {question}"
 )
 
-_CELL_CHARS = 80
-
 
 class SqlEnv(Env):
     """The last reply is the answer. Scoring it is the SQL reward's job, so logs can be re-scored.
@@ -77,16 +75,5 @@ class SqlEnv(Env):
 
 
 def _table(result: Result, shown: int) -> str:
-    total = len(result.rows)
-    heading = f"{total} row{'' if total == 1 else 's'}" + (
-        f", first {shown}" if total > shown else ""
-    )
-    lines = [" | ".join(map(_cell, row)) for row in [result.columns, *result.rows[:shown]]]
-    return "\n".join([f"Result ({heading}):", *lines])
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, bytes):
-        return f"<{len(value)} bytes>"
-    text = "NULL" if value is None else str(value)
-    return text[:_CELL_CHARS].replace("\n", " ") + ("..." if len(text) > _CELL_CHARS else "")
+    heading, rows = result.preview(shown)
+    return "\n".join([f"Result ({heading}):", *map(" | ".join, rows)])

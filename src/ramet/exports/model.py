@@ -25,7 +25,9 @@ def export_model(
         raise InputError(f"--dtype {dtype}: use float32 or bfloat16")
     out = out or run / ("adapter" if adapter else "merged")
     check_free(str(out))
-    config = load_config(run / "config.toml", {"trust_remote_code": True} if trust else {})
+    trained = config = load_config(
+        run / "config.toml", {"trust_remote_code": True} if trust else {}
+    )
     found = _weights(run, checkpoint)
     if isinstance(found, Path):
         config = config.model_copy(update={"model": str(found), "adapter": None})
@@ -33,6 +35,7 @@ def export_model(
 
     import torch
 
+    from ramet.card import write_card
     from ramet.prompts import make_renderer, model_source
     from ramet.weights import lora_of, write_model
 
@@ -44,9 +47,12 @@ def export_model(
         module, around = around.merge_and_unload(), None
     # Merging in bfloat16 would round most of a small update away, so that is only done on request.
     module.to(getattr(torch, dtype or "float32"))
-    RunFolder(out.absolute().parent).save(
-        out.absolute().name, lambda folder: write_model(folder, module, around, renderer, step)
-    )
+
+    def write(folder: Path) -> None:
+        write_model(folder, module, around, renderer, step)
+        write_card(folder, trained, run, renderer, step)
+
+    RunFolder(out.absolute().parent).save(out.absolute().name, write)
     base = model_source(config).base if adapter else None
     return {"out": str(out), "kind": "adapter" if adapter else "model", "step": step, "base": base}
 

@@ -85,5 +85,7 @@ def _before_calls(content: str) -> str:
 def _arguments(call: Call, request: Request) -> dict[str, Any]:
     if not call.as_text:
         return call.arguments
-    tool: Any = next((t["function"] for t in request.tools if t["function"]["name"] == call.name), {})
+    tool: Any = next(
+        (t["function"] for t in request.tools if t["function"]["name"] == call.name), {}
+    )
     return with_types(call.arguments, tool.get("parameters") or {})

@@ -67,7 +67,9 @@ class ShardedModel(Model):
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         formats = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         self._root: Any = _Root(self.module)
-        layers: Any = [m for m in self.module.modules() if isinstance(m, GradientCheckpointingLayer)]
+        layers: Any = [
+            m for m in self.module.modules() if isinstance(m, GradientCheckpointingLayer)
+        ]
         for unit in (*reversed(layers), self._root):
             self._read(unit)
             fully_shard(unit, mesh=mesh, mp_policy=formats, reshard_after_forward=unit in layers)

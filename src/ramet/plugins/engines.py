@@ -1,15 +1,13 @@
 """From `--engine` and its options to a chat API's client; and the options that clash."""
 
 import os
-from typing import TYPE_CHECKING, Any
 
 from ramet.config import Config
 from ramet.core.errors import InputError, refuse_first
 from ramet.engines.anthropic import AnthropicClient
 from ramet.engines.chat import ChatClient
-from ramet.engines.external import ExternalEngine
 from ramet.engines.openai import OpenAiClient
-from ramet.engines.remote import Limits, Replicas
+from ramet.engines.remote import Limits
 
 _SHAPING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "logit_bias", "samplers"),
@@ -33,7 +31,9 @@ def chat_client(config: Config, model: str, *, judging: bool = False) -> ChatCli
     url = own or config.base_url or os.environ.get(f"{engine.upper()}_BASE_URL") or None
     key = (judging and config.judge.key_variable) or key_variable(config, engine)
     kind = AnthropicClient if engine == "anthropic" else OpenAiClient
-    return kind(model, url, key, limits_of(config, 32), {} if judging else config.generation_options)
+    return kind(
+        model, url, key, limits_of(config, 32), {} if judging else config.generation_options
+    )
 
 
 def check_engine(config: Config) -> None:

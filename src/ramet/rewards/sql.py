@@ -57,6 +57,11 @@ class SqlReward:
     def __call__(self, task: Task, episode: Episode) -> Score:
         path, gold = self.catalog.path(task), self._gold(task)
         expected = self._gold_result(path, gold)
+        score = self._judged(episode, path, gold, expected)
+        score.tables.update(_table("gold", expected))
+        return score
+
+    def _judged(self, episode: Episode, path: Path, gold: str, expected: Result) -> Score:
         if refusal := too_long(episode.reply):
             return self._score(self.error, False, 0.0, refusal)
         query = find_query(episode.reply)
@@ -68,8 +73,11 @@ class SqlReward:
         except QueryError as error:
             return self._score(self.error, False, shared, f"error: {error}")
         if reason := difference(self.match, result, expected, gold):
-            return self._score(self.wrong, False, shared, reason)
-        return self._score(self.right, True, 1.0, "the rows match")
+            score = self._score(self.wrong, False, shared, reason)
+        else:
+            score = self._score(self.right, True, 1.0, "the rows match")
+        score.tables.update(_table("result", result))
+        return score
 
     def gold_reply(self, task: Task) -> str:
         return f"```sql\n{self._gold(task)}\n```"
@@ -128,6 +136,11 @@ class SqlReward:
         if self.partial_credit:
             parts["partial_credit"] = self.partial_credit * shared
         return Score(sum(parts.values()), success, parts, reason)
+
+
+def _table(name: str, result: Result) -> dict[str, list[list[str]]]:
+    heading, rows = result.preview(8)
+    return {f"{name}: {heading}": [row[:12] for row in rows]}
 
 
 def _size(future: Future[Result]) -> int:

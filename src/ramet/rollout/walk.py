@@ -87,6 +87,7 @@ class Walk:
         """Reset the environment, and say whether that worked. `once`: it will not be branched."""
         try:
             live, self.root.inputs = await self._world.reset()
+            self.root.inputs = await live.with_board(self.root.inputs)
             live.spare = once or not live.forks
             await self._settle(self.root, live, look=not once)
         except Exception as error:
@@ -132,7 +133,7 @@ class Walk:
             node.live = live = await self._environment(node)
             step = await take_step(live.env, live.call, reply)
             turn.reward, turn.counts = as_score(step.reward).value, finite_values(step.counts)
-            node.played, node.inputs = (reply, step), self._observed(step)
+            node.played, node.inputs = (reply, step), await live.with_board(self._observed(step))
             if step.done or step.truncated:
                 await self._conclude(node, "truncated" if step.truncated else "token limit")
             elif len(node.scores()) >= self.rules.max_turns:

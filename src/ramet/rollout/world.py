@@ -30,6 +30,15 @@ class Live:
     async def state(self) -> Any:
         return await self.call(self.env.state_key) if hasattr(self.env, "state_key") else None
 
+    async def with_board(self, messages: list[Message]) -> list[Message]:
+        """The last of them gets a picture of the state, which only the viewer shows."""
+        board = (
+            messages
+            and callable(getattr(self.env, "picture", None))
+            and await self.call(self.env.picture)
+        )
+        return [*messages[:-1], messages[-1] | {"board": str(board)}] if board else messages
+
     async def choices(self) -> list[str]:
         choices = await self.call(self.env.choices) if hasattr(self.env, "choices") else None
         if not (isinstance(choices, list | tuple) and choices):

@@ -24,6 +24,14 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def print_lines(lines: Iterable[tuple[str, str]]) -> None:
+    """On stdout, each in its style."""
+    out = Console(markup=False, highlight=False, emoji=False)
+    out.print(
+        Text("\n").join(Text(printable(text), style) for text, style in lines), soft_wrap=True
+    )
+
+
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 

@@ -10,7 +10,7 @@ from ramet.core.errors import InputError
 
 
 @contextmanager
-def whole_file(out: str | Path) -> Iterator[TextIO]:
+def whole_file(out: str | Path, flag: str = "--out") -> Iterator[TextIO]:
     path = Path(out).expanduser().resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -20,7 +20,7 @@ def whole_file(out: str | Path) -> Iterator[TextIO]:
             yield file
         draft.replace(path)
     except OSError as error:
-        raise InputError(f"--out {out} cannot be written: {error.strerror}") from error
+        raise InputError(f"{flag} {out} cannot be written: {error.strerror}") from error
     finally:
         if draft.exists():
             draft.unlink()

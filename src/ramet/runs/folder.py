@@ -169,7 +169,7 @@ class RunFolder:
         self.close()
         for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl", "tokenizer.json", _LOCK):
             (self.path / name).unlink(missing_ok=True)
-        for name in ("trees", "checkpoints"):
+        for name in ("trees", "checkpoints", "tensorboard", "wandb"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         if not self._existed and not any(self.path.iterdir()):
             self.path.rmdir()

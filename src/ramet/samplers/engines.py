@@ -42,5 +42,3 @@ def external_engine(
     if sleeps and device.type == "cuda":
         arguments |= {"enable_sleep_mode": not config.staleness, "gpu_memory_utilization": 0.3}
     return kind(arguments | config.engine_options, lora_rank, options)
-
-

@@ -13,10 +13,10 @@ from ramet.core.sampling import Sampling
 from ramet.core.task import Task
 from ramet.engines.engine import Completion
 from ramet.engines.remote import ApiError
-from ramet.samplers.engines import external_engine
 from ramet.prompts import model_source
 from ramet.rollout.policy import Policy
 from ramet.rollout.rules import Rules
+from ramet.samplers.engines import external_engine
 from ramet.samplers.handover import Handover
 from ramet.samplers.sampler import Sampler, Weights
 from ramet.weights import lora_of
@@ -39,6 +39,7 @@ class ExternalSampler(Sampler):
             self.engine = engine = external_engine(
                 config, source, self.max_context, lora.rank if lora else None, sleeps=sleeps
             )
+            engine.deterministic = config.deterministic
             self.replicas = getattr(engine, "replicas", None)
             if (training or lora) and (why := engine.refusal(lora=bool(lora))):
                 way = "It still serves `ramet eval` and `ramet sample`" if training else _MERGE

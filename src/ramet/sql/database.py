@@ -43,6 +43,19 @@ class Result:
     columns: tuple[str, ...]
     rows: list[Row]
 
+    def preview(self, count: int) -> tuple[str, list[list[str]]]:
+        """How many rows there are; and the columns and the first rows, as short text."""
+        total = len(self.rows)
+        heading = f"{total} row{'s' * (total != 1)}" + f", first {count}" * (total > count)
+        return heading, [list(map(_cell, row)) for row in [self.columns, *self.rows[:count]]]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    text = "NULL" if value is None else str(value)
+    return text[:80].replace("\n", " ") + ("..." if len(text) > 80 else "")
+
 
 def connect(path: Path) -> sqlite3.Connection:
     # Even a reader creates files beside a database in WAL mode, unless it is opened as immutable.

@@ -74,8 +74,11 @@ class FrozenLake(Game):
             holes = listed(cell for cell, symbol in self.cells.items() if symbol == "H")
             corner = max(self.cells)
             return f"You: {self.player}. Goal: {self.goal}. Holes: {holes}. Last place: {corner}."
+        return "\n".join(map(" ".join, self.picture().splitlines()))
+
+    def picture(self) -> str:
         shown = {cell: {"H": "O", "G": "G"}.get(s, "_") for cell, s in self.cells.items()}
-        return "\n".join(" ".join(row) for row in drawn(shown | {self.player: "P"}))
+        return "\n".join(map("".join, drawn(shown | {self.player: "P"})))
 
     def act(self, action: str) -> Outcome:
         move = self.rng.choice([action, *_SIDEWAYS[action]]) if self.slippery else action

@@ -77,7 +77,10 @@ class Sokoban(Game):
             walls = listed(sorted({moved(cell, move) for cell in floor for move in MOVES} - floor))
             box, target = listed(sorted(boxes)), listed(sorted(targets))
             return f"Walls: {walls}. Targets: {target}. Boxes: {box}. You: {player}."
-        return "\n".join(" ".join(row) for row in _drawn(self.board, "#_OX*PS"))
+        return "\n".join(map(" ".join, self.picture().splitlines()))
+
+    def picture(self) -> str:
+        return "\n".join(_drawn(self.board, "#_OX*PS"))
 
     def act(self, action: str) -> Outcome:
         before, after = self.board, self.board.after(action)

@@ -76,7 +76,11 @@ class Sudoku(Game):
         if self.view == "words":
             said = (listed(digit or "blank" for digit in row) for row in rows)
             return " ".join(f"Row {number} is {row}." for number, row in enumerate(said, 1))
-        return "\n".join(" ".join(str(digit or "_") for digit in row) for row in rows)
+        return "\n".join(map(" ".join, self.picture().splitlines()))
+
+    def picture(self) -> str:
+        marks = "".join(str(digit or "_") for digit in self.cells)
+        return "\n".join(marks[at : at + self.size] for at in range(0, len(marks), self.size))
 
     def act(self, action: str) -> Outcome | None:
         numbers = [int(number) for number in re.findall(r"-?[0-9]+", action)]

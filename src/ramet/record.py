@@ -19,6 +19,7 @@ from ramet.learn.batch import flat_tokens
 from ramet.learn.filters import spread
 from ramet.learn.schedule import Progress, Schedule
 from ramet.plugins.algorithm import compares_within_groups
+from ramet.probe import MOST_GAP
 from ramet.resuming import fingerprint
 from ramet.runs import checkpoints
 from ramet.runs.checkpoints import Checkpoint
@@ -64,7 +65,7 @@ class Record:
         self._failures = Failures(max(64, config.tasks_per_step * config.group_size))
         self._signal, self._collapse = Signal(), Collapse(self.run.rows("metrics"))
         self._saved, self._epochs, self._epoch_save_due = at.step, self._epoch, 0.0
-        self._mid_step = False
+        self._mid_step = self._warned_of_gap = False
 
     def __enter__(self) -> Self:
         return self
@@ -135,6 +136,10 @@ class Record:
         signal = varied if compares_within_groups(self.config) else len(rewards) > 1
         self._signal.note(trees, bool(row["updates"] if supervised else signal))
         self._collapse.note(row)
+        gap = 0 if self.config.staleness else row["logprob_gap"] or 0
+        if self.config.external and gap > MOST_GAP and not self._warned_of_gap:
+            self._warned_of_gap = True
+            log.warning("logprob_gap is %.2f: the engine may not have taken all of the weights.", gap)
         if row["updates_skipped"]:
             log.warning("Step %d had a gradient that was not finite, and skipped it.", at.step)
         return note

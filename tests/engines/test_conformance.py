@@ -5,6 +5,7 @@ RAMET_TEST_VLLM. The rest are the strict stand-ins of `fake_engines.py`.
 """
 
 import asyncio
+import json
 import os
 import shutil
 import sys
@@ -20,6 +21,7 @@ from peft import LoraConfig, get_peft_model
 from serving import program, served
 
 from ramet.core.sampling import Sampling
+from ramet.engines.vllm import UNTIED
 from ramet.job import Job
 from ramet.rollout.rules import Rules
 from ramet.samplers import open_sampler
@@ -41,11 +43,13 @@ def start(kind, stack, folder):
     elif not os.environ.get("RAMET_TEST_VLLM"):
         pytest.skip("real vLLM runs by `make test-vllm`")
     elif kind.endswith("process"):
-        return {"engine_options": {"enforce_eager": True, "enable_lora": True}, "max_context": 512}
+        own = {"enforce_eager": True, "enable_lora": True} | UNTIED
+        return {"engine_options": own, "max_context": 512}
     else:
         line = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", SMOL]
         line += "--dtype float32 --max-model-len 512 --enforce-eager --enable-lora".split()
         line += ["--logprobs-mode", "processed_logprobs"]
+        line += [f"--{name}={json.dumps(value)}" for name, value in UNTIED.items()]
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     running = program([*line, "--host", "127.0.0.1"], folder / "log", env=os.environ | env)
     return {"base_url": stack.enter_context(running)[0]}
@@ -101,7 +105,11 @@ def it(request, model_folder, tmp_path_factory):
                 options = {"engine_options": {"enable_lora": True, "max_lora_rank": 8}}
         usual = {"model": model_folder, "engine": name, "dtype": "float32", "device": "cpu"}
         config = Job.load(None, usual | options).config
-        yield Engine(kind, stack.enter_context(open_sampler(config, Rules(), [])))
+        it = Engine(kind, stack.enter_context(open_sampler(config, Rules(), [])))
+        if kind.startswith("real-vllm"):  # It was started with no output layer.
+            it.reference().save_pretrained(folder := tmp_path_factory.mktemp("weights"))
+            it.sampler.loop.run(it.engine.update(folder, 0))
+        yield it
 
 
 def test_greedy_is_the_models_likeliest_path(it):

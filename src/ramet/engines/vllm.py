@@ -2,10 +2,15 @@
 
 import asyncio
 import itertools
+import json
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from ramet.core.errors import Fatal, InputError, describe, require
 from ramet.core.sampling import Sampling
@@ -13,8 +18,17 @@ from ramet.engines.external import Drawn, ExternalEngine
 from ramet.engines.remote import ApiError
 from ramet.engines.server import Server
 
+log = logging.getLogger(__name__)
+
 _FOR_LOGPROBS = "Start vLLM 0.10.2 or later with --logprobs-mode processed_logprobs"
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "head.safetensors"
 _SEES = "and let it read --weights-folder"
+UNTIED = {
+    "hf_overrides": {"tie_word_embeddings": False},
+    "model_loader_extra_config": {"enable_weights_track": False},
+}
+"""On a CPU, vLLM packs a copy of an output layer that is tied to the embeddings, and new weights
+never reach it. With these it is a layer of its own, which is empty until the first update."""
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -39,9 +53,26 @@ def _settings(params: Sampling, allowed: Sequence[int], seeded: bool) -> dict[st
     }
 
 
+def _write_head(folder: Path) -> bool:
+    """A tied output layer, as a tensor of its own. Says whether there was one."""
+    if not json.loads((folder / "config.json").read_text("utf-8")).get("tie_word_embeddings"):
+        return False
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            if _EMBEDDINGS in file.keys():  # noqa: SIM118
+                save_file({"lm_head.weight": file.get_tensor(_EMBEDDINGS)}, folder / _HEAD)
+                (folder / _HEAD).chmod(path.stat().st_mode)
+    if (index := folder / "model.safetensors.index.json").is_file() and (folder / _HEAD).exists():
+        listed = json.loads(index.read_text("utf-8"))
+        listed["weight_map"]["lm_head.weight"] = _HEAD
+        index.write_text(json.dumps(listed), "utf-8")
+    return True
+
+
 class VllmServer(Server):
     NAME, FOR_LOGPROBS = "vLLM", _FOR_LOGPROBS
     ROUTE, UNLOAD = "/v1/completions", "/v1/unload_lora_adapter"
+    _warned = False
 
     def _request(
         self, prompt_ids: list[int], params: Sampling, allowed: Sequence[int]
@@ -76,6 +107,9 @@ class VllmServer(Server):
             if (held := (await self._ask(url, "/weight_info"))["weight_version"]) != name:
                 raise Fatal(f"{url} has the weights {held!r}. Is another run using it?")
 
+        if _write_head(folder) and not self._warned:
+            self._warned = True
+            await self._warn_if_tied_on_cpu()
         advice = f"To train all weights, start vLLM with VLLM_SERVER_DEV_MODE=1, {_SEES}"
         await self._everywhere(load, advice)
 
@@ -91,6 +125,17 @@ class VllmServer(Server):
             f"--max-lora-rank no lower than the adapter's, {_SEES}"
         )
         await self._swap(name, load, advice)
+
+    async def _warn_if_tied_on_cpu(self) -> None:
+        with suppress(ApiError, LookupError, TypeError):
+            about = await self._ask(self.replicas.urls[0], "/server_info?config_format=json")
+            model, device = (about["vllm_config"][f"{n}_config"] for n in ("model", "device"))
+            if device["device_type"] == "cpu" and not model["hf_overrides"]:
+                flags = " ".join(f"--{k.replace('_', '-')} '{json.dumps(v)}'" for k, v in UNTIED.items())
+                log.warning(
+                    "vLLM on a CPU never updates this model's tied output layer, so logprob_gap "
+                    "will grow. Start it with %s", flags
+                )
 
 
 class Vllm(ExternalEngine):
@@ -154,6 +199,7 @@ class Vllm(ExternalEngine):
         return list(drawn.token_ids), [row[token].logprob for token, row in rows]
 
     async def _load(self, folder: Path, name: str) -> None:
+        _write_head(folder)
         await self._engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         for _ in range(20):  # The blocks of a request that has just ended may still be held.
             if await self._engine.reset_prefix_cache():

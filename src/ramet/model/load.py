@@ -26,6 +26,10 @@ def context_limit(source: Source) -> int | None:
     return getattr(_config(source).get_text_config(), "max_position_embeddings", None)
 
 
+def ties_embeddings(source: Source) -> bool:
+    return bool(getattr(_config(source), "tie_word_embeddings", False))
+
+
 def configured_end_ids(source: Source) -> list[int]:
     """The end tokens of the generation config, or of the model's config where it has none."""
     try:

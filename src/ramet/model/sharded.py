@@ -70,6 +70,7 @@ class ShardedModel(Model):
         layers: Any = [
             m for m in self.module.modules() if isinstance(m, GradientCheckpointingLayer)
         ]
+        unit: Any
         for unit in (*reversed(layers), self._root):
             self._read(unit)
             fully_shard(unit, mesh=mesh, mp_policy=formats, reshard_after_forward=unit in layers)

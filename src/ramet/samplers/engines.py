@@ -7,6 +7,7 @@ from ramet.engines import llamacpp, lmdeploy, sglang, vllm
 from ramet.engines.external import ExternalEngine
 from ramet.engines.remote import Replicas
 from ramet.model.hardware import pick_device, pick_dtype
+from ramet.model.load import ties_embeddings
 from ramet.model.source import Source
 from ramet.plugins.engines import key_variable, limits_of
 
@@ -21,16 +22,16 @@ def engine_kind(config: Config) -> Any:
 
 
 def external_engine(
-    config: Config, source: Source, max_context: int, lora_rank: int | None, *, sleeps: bool
+    config: Config, source: Source, max_context: int, lora_rank: int | None, *, training: bool
 ) -> ExternalEngine:
-    """It is not started yet. One that `sleeps` shares its GPU with a learner."""
+    """It is not started yet."""
     kind, options, trust = engine_kind(config), config.generation_options, config.trust_remote_code
     if config.base_url:
         key = key_variable(config, config.engine)
         replicas = Replicas(config.base_url, key, limits_of(config, 256))
         return kind(replicas, source.base, config.api.model, options)
 
-    device = pick_device(config.device)
+    device, sleeps = pick_device(config.device), training and config.cluster.shared
     arguments: dict[str, Any] = {"dtype": str(pick_dtype(config.dtype, device)).split(".")[1]}
     if config.engine == "lmdeploy":
         arguments = {"session_len": max_context} | (
@@ -39,6 +40,8 @@ def external_engine(
         return kind(source.base, trust, arguments | config.engine_options, options)
     arguments |= {"model": source.base, "max_model_len": max_context, "seed": config.seed % 2**31}
     arguments |= {"trust_remote_code": trust, "load_format": "safetensors"}
+    if training and device.type == "cpu" and not lora_rank and ties_embeddings(source):
+        arguments |= vllm.UNTIED
     if sleeps and device.type == "cuda":
         arguments |= {"enable_sleep_mode": not config.staleness, "gpu_memory_utilization": 0.3}
     return kind(arguments | config.engine_options, lora_rank, options)

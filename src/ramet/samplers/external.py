@@ -35,9 +35,8 @@ class ExternalSampler(Sampler):
         with self._starting():
             source = model_source(config)
             lora = lora_of(config) if training or source.adapter else None
-            sleeps = training and config.cluster.shared
             self.engine = engine = external_engine(
-                config, source, self.max_context, lora.rank if lora else None, sleeps=sleeps
+                config, source, self.max_context, lora.rank if lora else None, training=training
             )
             engine.deterministic = config.deterministic
             self.replicas = getattr(engine, "replicas", None)

@@ -1,4 +1,4 @@
-"""The viewer's one page: for its server, or with a run inside it, as a file that needs no network."""
+"""The viewer's one page: for its server, or as a file with a run inside, which needs no network."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""The viewer's server. It has no route to a file: each one answers with what it read of the runs."""
+"""The viewer's server. No route leads to a file: each answers with what it read of the runs."""
 
 import asyncio
 from collections.abc import Callable, Mapping

@@ -1,50 +1,57 @@
-"""Time `ramet.train` on the workload, and print one JSON object."""
+"""Time `ramet.train` on a workload, and print one JSON object."""
 
-import argparse
 import json
-import resource
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import workload
-from transformers import AutoTokenizer
 
 import ramet
+from ramet.model.trie import TokenTrie
+
+
+class Again(ramet.Env):
+    def step(self, message: ramet.Message) -> ramet.Step:
+        return ramet.Step(workload.OBSERVATION)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--dtype", default="float32")
-    args = parser.parse_args()
-
-    # One step's tasks, used at every step, so that shuffling cannot put two alike in one batch.
-    prompts = workload.prompts(AutoTokenizer.from_pretrained(workload.MODEL))
+    args, work = workload.arguments(__doc__)
+    shape = work.shape
     with tempfile.TemporaryDirectory() as out:
         ramet.train(
             model=workload.MODEL,
-            data=[{"prompt": prompt} for prompt in prompts],
-            reward=lambda task, episode: workload.reward(episode.reply),
+            # One step's tasks, used at every step, so that no two alike come in one batch.
+            data=[{"prompt": chat} for chat in work.chats],
+            env=Again if shape.turns > 1 else None,
+            reward=lambda task, episode: workload.reward(episode.steps),
             held_out=0,
             steps=args.steps,
-            tasks_per_step=workload.TASKS,
-            group_size=workload.SAMPLES,
-            max_new_tokens=workload.NEW_TOKENS,
+            tasks_per_step=len(work.chats),
+            group_size=shape.samples,
+            max_turns=shape.turns,
+            max_new_tokens=shape.new_tokens,
             ignore_eos=True,
             lr=workload.LEARNING_RATE,
-            device="cpu",
             dtype=args.dtype,
             keep_checkpoints=0,
+            profile=True,
             out=out,
-            quiet=True,
         )
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+        trees = ramet.read_trees(Path(out, f"trees/step-{args.steps:06}.jsonl"))
+        paths = [np.array(tree.sequence(leaf)) for tree in trees for leaf in tree.leaves()]
     for row in rows:
-        assert row["tokens_sampled"] == workload.TASKS * workload.SAMPLES * workload.NEW_TOKENS
-        assert row["groups_with_signal"] == workload.TASKS
-    names = ("seconds", "sample_seconds", "tokens_flat", "tokens_computed", "logprob_gap")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({name: [row[name] for row in rows] for name in names} | {"peak_bytes": peak}))
+        assert row["tokens_sampled"] == len(work.prompts) * shape.new_tokens * shape.turns
+        assert row["groups_with_signal"] == len(work.chats)
+    workload.report(
+        seconds=[row["seconds"] for row in rows],
+        sample_seconds=[row["sample_seconds"] for row in rows],
+        tokens=len(TokenTrie.merge(paths)),
+        tokens_flat=rows[-1]["tokens_flat"],
+        logprob_gap=max(row["logprob_gap"] for row in rows),
+    )
 
 
 if __name__ == "__main__":

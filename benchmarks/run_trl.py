@@ -1,55 +1,54 @@
-"""Time `GRPOTrainer` on the workload, and print one JSON object."""
+"""Time `GRPOTrainer` on a workload, and print one JSON object."""
 
-import argparse
-import json
-import resource
 import tempfile
 import time
 
+import torch
 import workload
 from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 
 class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
         self.seconds: list[float] = []
+        self.sample_seconds: list[float] = []
 
     def on_step_begin(self, *args: object, **kwargs: object) -> None:
         self.start = time.perf_counter()
+
+    def reward(self, completion_ids: list[list[int]], **columns: object) -> list[float]:
+        self.sample_seconds.append(time.perf_counter() - self.start)
+        return list(map(workload.reward, completion_ids))
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         self.seconds.append(time.perf_counter() - self.start)
 
 
-def reward(completions: list[list[dict[str, str]]], **columns: object) -> list[float]:
-    return [workload.reward(completion[0]["content"]) for completion in completions]
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--micro-batch", type=int, default=8)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--attention", default="sdpa")
-    args = parser.parse_args()
+    args, work = workload.arguments(__doc__)
+    shape, stopwatch = work.shape, Stopwatch()
 
-    tokenizer = AutoTokenizer.from_pretrained(workload.MODEL)
-    stopwatch = Stopwatch()
+    def turns(prompts: list, trainer: GRPOTrainer) -> dict:
+        """Each turn goes through the call that TRL's own loop over tools makes."""
+        ids, mask = work.played(lambda rows: trainer._generate_single_turn(rows, None, {}, 1)[0])
+        found = {"prompt_ids": work.prompts, "completion_ids": ids, "logprobs": None}
+        return found | {"env_mask": [mask] * len(ids)}
+
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             output_dir=out,
             model_init_kwargs={"dtype": args.dtype, "attn_implementation": args.attention},
-            use_cpu=True,
+            use_cpu=not torch.cuda.is_available(),
             bf16=args.dtype == "bfloat16",
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
             per_device_train_batch_size=args.micro_batch,
-            gradient_accumulation_steps=workload.TASKS * workload.SAMPLES // args.micro_batch,
-            num_generations=workload.SAMPLES,
-            max_completion_length=workload.NEW_TOKENS,
-            generation_kwargs={"min_new_tokens": workload.NEW_TOKENS},
+            gradient_accumulation_steps=len(work.prompts) // args.micro_batch,
+            num_generations=shape.samples,
+            max_completion_length=shape.new_tokens,
+            generation_kwargs={"min_new_tokens": shape.new_tokens},
             beta=0.0,
             learning_rate=workload.LEARNING_RATE,
             max_steps=args.steps,
@@ -60,14 +59,14 @@ def main() -> None:
         )
         GRPOTrainer(
             model=workload.MODEL,
-            reward_funcs=reward,
+            reward_funcs=stopwatch.reward,
             args=config,
-            train_dataset=Dataset.from_dict({"prompt": workload.prompts(tokenizer) * args.steps}),
-            processing_class=tokenizer,
+            train_dataset=Dataset.from_dict({"prompt": work.chats * args.steps}),
+            processing_class=work.tokenizer,
             callbacks=[stopwatch],
+            rollout_func=turns if shape.turns > 1 else None,
         ).train()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"seconds": stopwatch.seconds, "peak_bytes": peak}))
+    workload.report(seconds=stopwatch.seconds, sample_seconds=stopwatch.sample_seconds)
 
 
 if __name__ == "__main__":

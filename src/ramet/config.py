@@ -311,6 +311,8 @@ class Config(Section):
     """Most that are played side by side."""
     kv_cache_mb: Count = 2048
     """Most memory for the sampler's keys and values."""
+    profile: bool = False
+    """Say where a step's time goes."""
     deterministic: bool = False
     """Repeat a run bit for bit on the same machine. Batches then wait for slow environments."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 from ramet.card import write_card
@@ -171,6 +172,12 @@ class Record:
             self.watch.validate(steps, self._write_model)
             summary["best"] = self.watch.standing.best
         summary |= self.trainer.sampler.usage()
+        # The first step also warms up.
+        profiles = [row["profile"] for row in self.run.rows("metrics") if "profile" in row]
+        if self.config.profile and (profiles := profiles[1:] or profiles):
+            parts = sorted({part for each in profiles for part in each})
+            summary["profile"] = {part: fmean(each.get(part, 0) for each in profiles) for part in parts}
+            self.display.profile(summary["profile"])
         self.run.write_summary(summary)
 
         if self.sets.held_out:

@@ -39,7 +39,7 @@ def serve(job: Job, host: str, port: int, most_bytes: int, display: Display) -> 
     ):
         sampler.keep_tokenizer(run)
         seed = secrets.randbits(32)  # A request that wants the same reply again gives a seed.
-        kept = _Conversations(run, sampler.policy(sampler.for_training), seed)
+        kept = Conversations(run, sampler.policy(sampler.for_training), seed)
 
         async def listen() -> None:
             app = gateway(kept.find, str(config.model), token, most_bytes)
@@ -76,7 +76,7 @@ class _File:
     """Turns."""
 
 
-class _Conversations:
+class Conversations:
     """Any of them may go on at any time, so a file is written again when one has grown."""
 
     def __init__(self, run: RunFolder, policy: Actor, seed: int) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ramet.algorithm import Algorithm
 from ramet.core.sampling import derive_seed
+from ramet.core.timing import timed
 from ramet.core.tree import Tree
 from ramet.learn.batch import Sample, make_batch, mini_batches, samples_of
 from ramet.learn.credit import whitened
@@ -142,10 +143,13 @@ class Trainer:
             for batch, old in rng.sample(work, len(work)):
                 again = objective.needs_now(measure, moved=bool(rows))
                 now = learner.logprobs(batch.samples) if again else old
-                terms = learner.differentiate(batch, objective, old, now, seed + len(rows))
+                with timed("learning: tries, and waiting for ranks"):
+                    terms = learner.differentiate(batch, objective, old, now, seed + len(rows))
                 rows.append(row := terms.metrics())
                 changing()
-                if norms := learner.step(rate):
+                with timed("learning: optimiser"):
+                    norms = learner.step(rate)
+                if norms:
                     row["grad_norm"] = norms.pop("policy")
                     row |= {"critic_grad_norm": math.hypot(*norms.values())} if norms else {}
         return rows
@@ -156,7 +160,8 @@ def _measured(
 ) -> dict[Key, Floats]:
     if not samples:
         return {}
-    numbers = measure(list(samples.values())).cpu().double().numpy()
+    with timed("learning: logits of reference, critic or old policy"):
+        numbers = measure(list(samples.values())).cpu().double().numpy()
     edges = np.cumsum([len(sample.logprobs) for sample in samples.values()])
     return dict(zip(samples, np.split(numbers, edges[:-1]), strict=True))
 

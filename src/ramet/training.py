@@ -9,6 +9,8 @@ from ramet.algorithm import Algorithm, make_schedule
 from ramet.conversations import written_trees
 from ramet.core.errors import Lost
 from ramet.core.signals import sigterm_as_interrupt
+from ramet.core.timing import profiled, timed
+from ramet.model.hardware import wait_for_gpu
 from ramet.feed import Feed
 from ramet.job import Job
 from ramet.learn.reference import adapted
@@ -64,24 +66,21 @@ def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
     with record.display.bar("training") as show:
         while not (ending := record.between_steps() or schedule.ending(at)):
             start, step = time.perf_counter(), at.step + 1
-            trees = feed.take(step)
-            record.check(trees)
-            sampled = time.perf_counter()
-
             with record.whole_step() as changing:
-                metrics = trainer.learn(trees, step, schedule.rate(at), at.kl, changing)
-                changing()
-                trainer.sampler.update(trainer.learner, step)
+                with profiled(config.profile, wait_for_gpu) as parts:
+                    with timed("sampling: episodes, environments and rewards"):
+                        record.check(trees := feed.take(step))
+                    sampled = time.perf_counter()
+                    with timed("learning: credit and batches"):
+                        metrics = trainer.learn(trees, step, schedule.rate(at), at.kl, changing)
+                    changing()
+                    with timed("weights to the sampler"):
+                        trainer.sampler.update(trainer.learner, step)
                 if config.kl_target and metrics["kl"] is not None:
-                    count = len(trees) * config.group_size
-                    at.kl = adapted(
-                        at.kl, metrics["kl"], config.kl_target, count, config.kl_horizon
-                    )
-                metrics |= {
-                    "seconds": time.perf_counter() - start,
-                    "sample_seconds": sampled - start,
-                }
-                note = record.step(trees, metrics, schedule)
+                    count, kl = len(trees) * config.group_size, metrics["kl"]
+                    at.kl = adapted(at.kl, kl, config.kl_target, count, config.kl_horizon)
+                metrics |= {"seconds": time.perf_counter() - start, "sample_seconds": sampled - start}
+                note = record.step(trees, metrics | ({"profile": parts} if parts else {}), schedule)
             show(schedule.done(at), note)
     feed.stop()
     return ending

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ramet.core.sampling import Sampling
+from ramet.core.timing import timed
 from ramet.engines.draw import Draw, draw, draw_among
 from ramet.engines.engine import Completion, StopCheck
 from ramet.engines.runner import PlainRunner, Runner, Stream, TrieRunner
@@ -196,7 +197,12 @@ class LocalEngine:
 
     @torch.inference_mode()
     def _step(self, batch: list[_Request]) -> list[_Request]:
-        logits, rows = self.runner.step([request.stream for request in batch])
+        with timed("sampling: the cache's trie"):
+            logits, rows = self.runner.step([request.stream for request in batch])
+        with timed("sampling: drawing tokens"):
+            return self._draw(batch, logits, rows)
+
+    def _draw(self, batch: list[_Request], logits: torch.Tensor, rows: Mapping[Stream, int]) -> list[_Request]:
         alike: defaultdict[tuple[Sampling, tuple[int, ...]], list[_Request]] = defaultdict(list)
         for request in batch:
             if request.stream in rows:

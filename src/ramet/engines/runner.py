@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.core.timing import timed
 from ramet.engines.kv_cache import KVCache
 from ramet.model.model import Model
 from ramet.model.trie import Ids, TokenTrie
@@ -75,13 +76,15 @@ class TrieRunner:
             nodes = np.union1d(np.array(ready, np.int64), nodes[: self.batch_tokens])
 
         slots = trie.values[nodes]
-        hidden = self.model.extend(self.cache.token[slots], trie, nodes, self.cache)
+        with timed(f"sampling: layers, on {'prompts' if len(nodes) > len(streams) else 'new tokens'}"):
+            hidden = self.model.extend(self.cache.token[slots], trie, nodes, self.cache)
         self.cache.computed[slots] = True
         self.tokens_computed += len(nodes)
 
         done = np.flatnonzero(np.isin(tips, nodes))
         unique, rows = np.unique(tips[done], return_inverse=True)
-        logits = self.model.logits(hidden[self.model.tensor(np.searchsorted(nodes, unique))])
+        with timed("sampling: logits"):
+            logits = self.model.logits(hidden[self.model.tensor(np.searchsorted(nodes, unique))])
         return logits, {streams[i]: row for i, row in zip(done, rows.tolist(), strict=True)}
 
     def release(self, stream: Stream) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ramet.core.timing import timed
 from ramet.learn.batch import Batch, Sample
 from ramet.learn.objective import Objective, Terms
 from ramet.learn.targets import Sampled, Targets
@@ -101,12 +102,14 @@ class Learner:
         for run, chunks in self._passes(model, samples):
             # Each chunk of logits is differentiated at once, so that only one is ever held.
             gradient = torch.zeros_like(run.hidden)
-            for targets in chunks:
-                rows = run.hidden.detach()[targets.nodes].requires_grad_()
-                torch.autograd.backward([loss(rows, targets) for loss in losses])
-                assert rows.grad is not None
-                gradient.index_add_(0, targets.nodes, rows.grad)
-            run.backward(gradient)
+            with timed("learning: logits and loss, both ways"):
+                for targets in chunks:
+                    rows = run.hidden.detach()[targets.nodes].requires_grad_()
+                    torch.autograd.backward([loss(rows, targets) for loss in losses])
+                    assert rows.grad is not None
+                    gradient.index_add_(0, targets.nodes, rows.grad)
+            with timed("learning: layers, backward"):
+                run.backward(gradient)
 
     @torch.no_grad()
     def _read(self, model: Model, samples: list[Sample], reader: _Reader) -> Tensor:

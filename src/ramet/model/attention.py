@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
+from ramet.model.flex import FlexPlan
 from ramet.model.trie import Ids, TokenTrie
 
 NAME = "ramet_tree"
@@ -63,13 +64,19 @@ class TreePlan:
     read from it, and `trie.values` are its slots.
     """
 
-    def __init__(self, trie: TokenTrie, nodes: Ids, device: torch.device, store: KeyStore) -> None:
+    def __init__(
+        self, trie: TokenTrie, nodes: Ids, device: torch.device, store: KeyStore, flex: bool = False
+    ) -> None:
         self.store = store
         self.windows_seen: set[int] = set()
         self.layers_seen = 0
-        location = trie.values
-        self.slots = torch.from_numpy(location[nodes]).to(device)
+        self.slots = torch.from_numpy(trie.values[nodes]).to(device)
+        self.flex = FlexPlan(trie, nodes, device) if flex else None
+        if not flex:
+            self._cut(trie, nodes, device)
 
+    def _cut(self, trie: TokenTrie, nodes: Ids, device: torch.device) -> None:
+        location = trie.values
         size = min(_BLOCK_SIZES, key=lambda size: _cost(trie, nodes, size))
         size = min(size, len(nodes))
         # The last block repeats its last row to fill up.
@@ -147,6 +154,9 @@ def tree_attention(
     heads, kv_heads = query.shape[1], key.shape[1]
     group = heads // kv_heads
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if tree_plan.flex:
+        assert s_aux is None, "FlexAttention is not given attention sinks"
+        return tree_plan.flex.attend(query, key, value, scale, sliding_window, softcap)[None], None
     outputs = []
     for bucket in tree_plan.buckets:
         blocks, size = bucket.rows.shape

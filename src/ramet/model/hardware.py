@@ -39,6 +39,11 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def usual_micro_batch(device: torch.device) -> int:
     return 4096 if device.type == "cuda" else 768
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.core.errors import describe
+from ramet.model.flex import BLOCK
 from ramet.model import attention
 from ramet.model.attention import KeyStore, TreePlan
 from ramet.model.norms import fuse_norms
@@ -40,7 +42,7 @@ class Model:
         """The size of one token's keys and values in all layers, measured by the check."""
 
         self._prepare()
-        self.shares = True
+        self.shares, self.flex = True, False
         if problem := self._check_tree_pass(max_context):
             self.shares = False
             log.warning(
@@ -48,6 +50,8 @@ class Model:
                 type(module).__name__,
                 problem,
             )
+        elif self.device.type == "cuda":
+            self.flex = self._flex_agrees()
 
     def plain(self, tokens: Ids) -> Tensor:
         """One row a token, to be given to `logits`, for a model that does not share."""
@@ -63,7 +67,10 @@ class Model:
 
     def extend(self, tokens: Ids, trie: TokenTrie, nodes: Ids, store: KeyStore) -> Tensor:
         """One row for each of `nodes`. `trie.values` are slots of a store that has the others."""
-        return self._run(tokens, trie.depth[nodes], TreePlan(trie, nodes, self.device, store))
+        # Scattered rows, as in decoding, would each leave most of a block of the kernel unused.
+        dense = self.flex and len(nodes) >= BLOCK and nodes[-1] - nodes[0] < 2 * len(nodes)
+        plan = TreePlan(trie, nodes, self.device, store, bool(dense))
+        return self._run(tokens, trie.depth[nodes], plan)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 logits for chosen rows, so that no prompt token pays for the vocabulary."""
@@ -116,6 +123,23 @@ class Model:
         return self._call(
             lambda: base(input_ids=ids, position_ids=places, use_cache=False, tree_plan=plan)[0]
         ).squeeze(0)
+
+    @torch.no_grad()
+    def _flex_agrees(self) -> bool:
+        """It needs a compiler, and suits only some shapes of heads. The blocks need nothing."""
+        stem, *branches = np.random.default_rng(0).integers(self.vocab_size, size=(4, 45))
+        trie = TokenTrie.merge([np.concatenate([stem, branch]) for branch in branches])
+        slots, logits = trie.holding(nodes := np.arange(len(trie))), []
+        try:
+            for flex in (True, False):
+                plan = TreePlan(slots, nodes, self.device, _Sizer(), flex)
+                logits.append(self.logits(self._run(trie.values, trie.depth, plan)))
+            problem = _difference(logits[0], logits[1], self.dtype)
+        except Exception as error:
+            problem = describe(error).partition("\n")[0]
+        if problem:
+            log.warning("Attention runs in plain blocks, as FlexAttention failed: %s", problem)
+        return not problem
 
     @torch.no_grad()
     def _check_tree_pass(self, max_context: int | None) -> str | None:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ramet.core.timing import timed
 from ramet.model.model import Model
 from ramet.model.trie import Ids, TokenTrie
 
@@ -48,7 +49,8 @@ def passes(
         reader, own = _Reader(stems, trie.ancestors(start), start, stop), np.arange(start, stop)
         computed = len(own) + (len(nodes) if start == 0 else 0)
         with _checkpointing(model, checkpointing):
-            hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
+            with timed("learning: layers, forward"):
+                hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
             yield Pass(start, hidden, partial(reader.backward, hidden), computed)
 
 
@@ -66,7 +68,7 @@ class _Stems:
         self.gradients: dict[int, list[Tensor]] = {}
         slots = np.arange(len(nodes))
         within = TokenTrie(slots, trie.depth[nodes], np.searchsorted(nodes, trie.end[nodes]), [])
-        with torch.no_grad():
+        with torch.no_grad(), timed("learning: shared prefixes, once more"):
             for start, stop in _runs(len(nodes), budget):
                 model.extend(trie.values[nodes[start:stop]], within, slots[start:stop], self)
 

@@ -128,6 +128,15 @@ class Display:
                 f"{used['input_tokens']:,} tokens in and {used['output_tokens']:,} out"
             )
 
+    def profile(self, parts: Mapping[str, float]) -> None:
+        whole = sum(parts.values())
+        rows = [
+            [part, f"{seconds:.2f}", percent(seconds / whole)]
+            for part, seconds in sorted(parts.items(), key=lambda pair: -pair[1])
+            if seconds >= whole / 1000
+        ]
+        self._console.print("", table(["a step's time", "seconds", "share"], rows))
+
     def comparison(self, results: Sequence[Mapping[str, Any]]) -> None:
         header = ["model", "success", "95% interval", "reward", "tokens", "failed"]
         rows = [

@@ -58,12 +58,13 @@ async function showChanges(main) {
     el("a.row", { href: link({ task: after.task }), "aria-current": n === at },
       el("div", null, el("b", null, after.task), el("span.facts", null, `${percent(before.success)} → ${percent(after.success)}`)),
       el("div.line", null, after.prompt));
+  const labelled = (side) => all.map(([key, label]) => [key, `${side}: ${label}`]);
   const first = Math.max(0, at - 500);
   const top = main.querySelector(".tasks")?.scrollTop ?? 0;
   fill(main, el("div.split", null,
     el("aside", null,
-      el("div.compared", null, choice("Before", all, before, (key) => go({ before: key })), "→",
-        choice("After", all, after, (key) => go({ after: key })), el("nav.tabs", null, KINDS.map(tab))),
+      el("div.compared", null, choice("Before", labelled("Before"), before, (key) => go({ before: key })),
+        choice("After", labelled("After"), after, (key) => go({ after: key })), el("nav.tabs", null, KINDS.map(tab))),
       el("div.tasks", null, pairs.slice(first, at + 500).map((pair, n) => row(pair, first + n)), !pairs.length && note("None."))),
     el("article.detail.sides", null, shown)));
   main.querySelector(".tasks").scrollTop = top;

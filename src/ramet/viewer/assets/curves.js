@@ -123,14 +123,16 @@ function runsTable() {
     ["success", success],
     ["steps", (run) => `${run.metrics.length || "none"}, ${state(run)}`],
     ...[...new Set(["model", ...differing])].map((key) => [key, setting(key)]),
-  ];
+  ].map(([name, read]) => [name, ...runs.map(read)]);
+  const more = rows.splice(rows.length > 9 ? 7 : 9);
   const header = ["", ...runs.map((run, n) => [swatch(n), run.name])];
   const run = runs[place().run ?? 0];
   const all = table(null, Object.keys(run.settings).map((key) => [key, setting(key)(run)]));
   return el(
     "section.card.runs",
     null,
-    table(header, rows.map(([name, read]) => [name, ...runs.map(read)])),
+    table(header, rows),
+    more.length > 0 && el("details", null, el("summary", null, `${more.length} more settings differ`), table(header, more)),
     el("details", null, el("summary", null, `All settings of ${run.name}`), all),
   );
 }
@@ -140,9 +142,10 @@ function showCurves(main) {
   const about = charts.length
     ? "Lines are training samples, and rings are held-out tasks. Click a step to read its episodes."
     : "There are no training steps to draw.";
-  const [open, top] = [main.querySelector("details")?.open, main.firstChild?.scrollTop];
+  const opened = [...main.querySelectorAll(".runs details")].map((each) => each.open);
+  const top = main.firstChild?.scrollTop ?? 0;
   fill(main, el("div.page", null, runsTable(), note(about), el("div.charts", null, charts)));
   // A live run is drawn again at every step.
-  main.querySelector("details").open = open;
-  main.firstChild.scrollTop = top ?? 0;
+  main.querySelectorAll("details").forEach((each, n) => (each.open = opened[n]));
+  main.firstChild.scrollTop = top;
 }

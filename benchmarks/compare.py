@@ -1,0 +1,111 @@
+"""Time a GRPO step in ramet and its peers, each in a process of its own, one after the other.
+
+    python benchmarks/compare.py --spider DATA/spider --vllm .venv-vllm/bin/python
+
+A figure is the median of the steps after a warm-up. A peer is judged by its fastest setting. The
+exit status is 1 unless every step is as many times as fast as TRL's as its target says.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import workload
+from transformers import AutoConfig
+
+from ramet.model.hardware import pick_device, pick_dtype
+
+# ramet tunes glibc's allocator in this way by itself, so the peers get the same.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+# Left alone, vLLM keeps one of the cores from its threads.
+VLLM = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
+MICRO_BATCH = {"short": 16, "schema": 2, "turns": 8, "no-sharing": 8}
+"""About 3,000 tokens, which was TRL's fastest of those that fit in 16 GB on `short`."""
+
+
+def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+    size = 8192 if device.type == "cuda" else 2048
+    a, best = torch.randn(size, size, dtype=dtype, device=device), 0.0
+    for _ in range(20):
+        start = time.perf_counter()
+        float((a @ a)[0, 0])
+        best = max(best, 2 * size**3 / (time.perf_counter() - start))
+    return best
+
+
+def learning_flops(tokens: int, sampled: int) -> float:
+    """The linear layers' products, forward and backward. Attention is left out."""
+    c = AutoConfig.from_pretrained(workload.MODEL)
+    heads = 2 * (c.num_attention_heads + c.num_key_value_heads) * c.head_dim
+    layers = c.num_hidden_layers * c.hidden_size * (heads + 3 * c.intermediate_size)
+    return 6.0 * (tokens * layers + sampled * c.vocab_size * c.hidden_size)
+
+
+def run(python: str, peer: str, flags: list[str], env: dict[str, str]) -> dict:
+    command = [python, str(Path(__file__).with_name(f"run_{peer}.py")), *flags]
+    env = os.environ | env | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    lines = [line for line in done.stdout.splitlines() if line.startswith('{"peak_bytes"')]
+    if not lines:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    found = json.loads(lines[-1])
+    return found | {k: statistics.median(v[1:]) for k, v in found.items() if k.endswith("seconds")}
+
+
+def compare(name: str, args: argparse.Namespace, flags: list[str], peak: float) -> bool:
+    shape, ours = workload.SHAPES[name], run(sys.executable, "ramet", [name, *flags, "--steps=4"], {})
+    flags = [name, *flags, f"--steps={1 + args.repeats}"]
+
+    def show(label: str, found: dict) -> dict:
+        line = f"{name:<11}{label:<27}{found['sample_seconds']:7.1f}"
+        if step := found.get("seconds"):
+            tokens, learning = found.get("tokens", ours["tokens_flat"]), step - found["sample_seconds"]
+            flops = learning_flops(tokens, shape.tasks * shape.samples * shape.new_tokens * shape.turns)
+            line += f"{learning:8.1f}{step:8.1f}{step / ours['seconds']:7.1f}x{flops / learning / peak:9.0%}"
+        print(f"{line:<79}{found['peak_bytes'] / 1e9:6.1f}", flush=True)
+        return found
+
+    show(f"ramet (gap {ours['logprob_gap']:.0e})", ours)
+    fastest = float("inf")
+    for peer in args.peers:
+        for size in args.micro_batches or [MICRO_BATCH[name]]:
+            found = run(sys.executable, peer, [*flags, f"--micro-batch={size}"], KEEP_MEMORY)
+            show(f"{peer}, micro-batch {size}", found)
+            fastest = min(fastest, found["seconds"]) if peer == "trl" else fastest
+    for mode in args.vllm_modes if args.vllm else ():
+        path = {"PATH": f"{Path(args.vllm).parent}{os.pathsep}{os.environ['PATH']}"}
+        show(f"vllm, {mode}", run(args.vllm, "vllm", [*flags, f"--attention={mode}"], VLLM | path))
+    return shape.target <= fastest / ours["seconds"] < float("inf")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=workload.SHAPES, default=list(workload.SHAPES))
+    add("--peers", nargs="*", choices=["trl", "flat"], default=["trl", "flat"])
+    add("--repeats", type=int, default=2, help="of a peer's step; ramet's has 3")
+    add("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
+    add("--micro-batches", type=int, nargs="+", help="sizes to try for each peer")
+    add("--spider", help="Spider's folder, without which `schema` is left out")
+    add("--vllm", help="the Python of an environment that has vLLM")
+    add("--vllm-modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
+    args = parser.parse_args()
+
+    dtype = pick_dtype(args.dtype, device := pick_device())
+    flags = [f"--dtype={str(dtype).removeprefix('torch.')}", f"--spider={args.spider}"]
+    peak, versions = peak_flops(dtype, device), (f"{p} {version(p)}" for p in ("torch", "transformers", "trl"))
+    print(f"{device}, {torch.get_num_threads()} threads, {dtype}, {peak / 1e9:,.0f} GFLOP/s; {', '.join(versions)}")
+    print(f"{'workload':<38}sample   learn    step  ratio  of peak     GB", flush=True)
+    names = [name for name in args.workloads if args.spider or name != "schema"]
+    return int(not all([compare(name, args, flags, peak) for name in names]))  # noqa: C419
+
+
+if __name__ == "__main__":
+    sys.exit(main())

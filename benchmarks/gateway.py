@@ -1,0 +1,131 @@
+"""The CPU time that ramet's clients and its gateway add to a call, with 256 calls in flight.
+
+The server that is called, and the callers of the gateway, are in another process, whose time is
+not counted. Each conversation has four turns, and each reply 48 tokens. The gateway is measured
+with its client of an inference server behind it, and writes its trees. The exit status is 1
+unless every figure is under 5 ms.
+"""
+
+import asyncio
+import multiprocessing
+import socket
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+from transformers import AutoTokenizer
+
+from ramet.core.sampling import Sampling
+from ramet.gateway.routes import gateway
+from ramet.job import Job
+from ramet.plugins.engines import chat_client
+from ramet.rollout.rules import Rules
+from ramet.runs.folder import RunFolder
+from ramet.samplers import open_sampler
+from ramet.serving import Conversations
+from ramet.web import listening
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IN_FLIGHT, CONVERSATIONS, TURNS, TARGET_MS = 256, 1024, 4, 5.0
+REPLY = " ".join(["word"] * 47)
+
+
+def server(listener: socket.socket) -> None:
+    """It answers after a second, so that all the calls are in flight together."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = [*tokenizer.encode(REPLY), tokenizer.eos_token_id]
+    scored = {"token_ids": ids, "logprobs": {"token_logprobs": [-1.234567] * len(ids)}}
+    choice = scored | {"finish_reason": "stop", "message": {"content": REPLY}}
+    answer = {"choices": [choice], "content": [{"type": "text", "text": REPLY}]}
+
+    async def handle(request: web.Request) -> web.Response:
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": MODEL}]})
+        if request.path == "/tokenize":
+            return web.json_response({"tokens": tokenizer.encode((await request.json())["prompt"])})
+        await request.read()
+        await asyncio.sleep(1)
+        return web.json_response(answer)
+
+    app = web.Application()
+    app.router.add_route("*", "/{route:.*}", handle)
+    web.run_app(app, sock=listener, print=None, backlog=1024)
+
+
+async def converse(call) -> None:
+    async def some(first: int) -> None:
+        for number in range(first, CONVERSATIONS, IN_FLIGHT):
+            messages = []
+            for turn in range(TURNS):
+                messages.append({"role": "user", "content": f"{number}, {turn}: {REPLY}"})
+                messages.append({"role": "assistant", "content": await call(messages)})
+
+    await asyncio.gather(*map(some, range(IN_FLIGHT)))
+
+
+def callers(url: str) -> None:
+    async def run() -> None:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+
+            async def call(messages: list) -> str:
+                async with session.post(f"{url}/chat/completions", json={"messages": messages}) as r:
+                    return (await r.json())["choices"][0]["message"]["content"]
+
+            await converse(call)
+
+    asyncio.run(run())
+
+
+async def of_client(engine: str, url: str) -> float:
+    options = {"engine": engine, "base_url": url, "api": {"concurrency": IN_FLIGHT}}
+    client = chat_client(Job.load(None, options).config, "any")
+
+    async def call(messages: list) -> str:
+        return (await client.complete(messages, Sampling())).text
+
+    start = time.process_time()
+    await converse(call)
+    await client.close()
+    return time.process_time() - start
+
+
+def of_gateway(url: str, out: Path) -> float:
+    config = Job.load(None, {"model": MODEL, "engine": "vllm", "base_url": url}).config
+    with open_sampler(config, Rules(), []) as sampler, closing(RunFolder(out)) as run:
+        kept = Conversations(run, sampler.policy(Sampling()), 0)
+
+        async def serve() -> float:
+            async with listening(gateway(kept.find, MODEL), "127.0.0.1", 0) as address:
+                start = time.process_time()
+                (process := SPAWN.Process(target=callers, args=[address])).start()
+                while process.is_alive():
+                    await asyncio.sleep(0.5)
+                    kept.write()
+                assert (kept.count, kept.calls) == (CONVERSATIONS, CONVERSATIONS * TURNS)
+                return time.process_time() - start
+
+        return sampler.loop.run(serve())
+
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def main() -> int:
+    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    SPAWN.Process(target=server, args=[listener], daemon=True).start()
+    with tempfile.TemporaryDirectory() as out:
+        seconds = {"gateway and vLLM client": of_gateway(url, Path(out))}
+    seconds |= {f"{name} client": asyncio.run(of_client(name, url)) for name in ("openai", "anthropic")}
+    each = {name: 1000 * total / (CONVERSATIONS * TURNS) for name, total in seconds.items()}
+    for name, ms in each.items():
+        print(f"{name:<26} {ms:5.2f} ms of CPU a call")
+    return int(max(each.values()) >= TARGET_MS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import tiny
 
 import ramet
 
@@ -24,6 +25,12 @@ def test_own_env(here, model_folder):
     assert max(len(episode.turns) for episode in episodes) == 3
     for episode in episodes:
         assert episode.score.value == pytest.approx(sum(turn.reward for turn in episode.turns))
+
+
+def test_own_agent(here):
+    size = {"steps": 1, "limit": 2, "tasks_per_step": 2, "group_size": 2}
+    summary = main_of("own_agent.py")(model=tiny.save(here / "long", max_position_embeddings=2048), **size)
+    assert (summary["steps"], summary["eval_after"]["failed"]) == (1, 0)
 
 
 def test_in_trl(here, model_folder):

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from ramet.config import Config
 from ramet.core.errors import InputError, suggest
 
-_HEADINGS = {
+HEADINGS = {
     "model": "the run",
     "eval_data": "tasks, environment and reward",
     "system": "episodes",
@@ -50,8 +50,8 @@ class Parser(argparse.ArgumentParser):
         """A flag for each field of `Config`, or for those named."""
         group: Any = self
         for name, field in Config.model_fields.items():
-            if only is None and name in _HEADINGS:
-                group = self.add_argument_group(_HEADINGS[name])
+            if only is None and name in HEADINGS:
+                group = self.add_argument_group(HEADINGS[name])
             if only is not None and name not in only:
                 continue
             if isinstance(field.default, BaseModel):

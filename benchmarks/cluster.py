@@ -23,8 +23,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 async def slow(task: ramet.Task, episode: ramet.Episode) -> float:
-    """Stands for a sandbox or a remote checker, which answers after ten seconds."""
-    await asyncio.sleep(10)
+    """Stands for a sandbox or a remote checker, which answers after fifteen seconds."""
+    await asyncio.sleep(15)
     return 0.0
 
 
@@ -33,14 +33,14 @@ def rows_of(summary: dict) -> list[dict]:
 
 
 def overlap(out: str) -> None:
-    options = {"steps": 16, "minutes": None, "limit": 128, "keep_checkpoints": 0, "quiet": True}
+    options = {"minutes": 4, "lr": 2e-5, "keep_checkpoints": 0, "quiet": True}
     options |= {"add_rewards": {f"{__file__}:slow": 1.0}}
-    for staleness in (0, 2):
+    for staleness in (2, 0):
         # The synchronous run is the quickest that there is: one process, with no weights to send.
         summary = ramet.train("sql-shop", staleness=staleness, out=f"{out}/{staleness}", **options)
         rate = sum(row["episodes"] for row in rows_of(summary)) / summary["seconds"]
         print(
-            f"staleness {staleness}: {rate:.2f} episodes a second; held-out success "
+            f"staleness {staleness}: {summary['steps']} steps, {rate:.2f} episodes a second; held out "
             f"{summary['eval_success_before']:.1%} -> {summary['eval_success_after']:.1%}",
             flush=True,
         )
@@ -75,26 +75,25 @@ def one_driver(model: str, episodes: int) -> None:
 
 
 def loading(out: str) -> None:
-    """Memory that is not a map of a file, in each of four ranks, for LoRA on a 1.7B model."""
+    """One rank of eight, by itself: torch's stand-in for a group moves no data between ranks."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from ramet.cluster.group import Group
-    from ramet.cluster.layout import Cluster
-    from ramet.cluster.parcel import Parcel
-    from ramet.job import Job
+    import torch
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    options = {"model": MODEL.replace("135M", "1.7B"), "lora_rank": 8, "dtype": "float32"}
-    job, peak = Job.load(None, options | {"learners": 4}), 0
-    with Cluster(job.config, True) as cluster, ThreadPoolExecutor() as pool:
-        started = pool.submit(Group, Parcel.of(job), cluster, 512)
-        while not started.done():
-            for child in psutil.Process().children(recursive=True):
-                if child.is_running() and child.name().startswith("ray::Learner"):
-                    held = child.memory_info()
-                    peak = max(peak, held.rss - held.shared)
-            time.sleep(0.05)
-        started.result()
-    print(f"A rank peaks at {peak / 1e9:.1f} GB. The whole model is 6.8 GB in float32.")
+    from ramet.model.sharded import ShardedModel
+    from ramet.model.source import Source
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    source, peak = Source(MODEL.replace("135M", "1.7B")), 0
+    with ThreadPoolExecutor() as pool:
+        loaded = pool.submit(ShardedModel, source, torch.device("cpu"), torch.float32, 512, None)
+        while not loaded.done():
+            held = psutil.Process().memory_info()
+            peak = max(peak, held.rss - held.shared)
+            time.sleep(0.01)
+    whole = 4 * sum(weight.numel() for weight in loaded.result().module.parameters())
+    print(f"A rank peaks at {peak / 1e9:.1f} GB beside mapped files, for {whole / 1e9:.1f} GB in all.")
 
 
 if __name__ == "__main__":

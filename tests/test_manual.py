@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SUMS = [{"question": f"What is {n} plus 1?", "answer": n + 1} for n in range(8)]
 SERVER = """
-from mcp.server.mcpserver import MCPServer
+from mcp.server import MCPServer
 server = MCPServer("sums")
 server.tool(name="double")(lambda number: 2)
 server.run()
@@ -153,7 +153,7 @@ def test_every_block_runs(page, files, small, command, model):
                 except Listening:
                     continue
                 # A random model solves no board, so the search leaves nothing to learn from.
-                nothing = "found" in line and re.search("no success|gives no rows|no row", outcome.err)
+                nothing = "found" in line and re.search("no success|gives a row", outcome.err)
                 assert outcome.status == 0 or nothing, f"{line}\n{outcome.err}"
 
 

@@ -126,10 +126,13 @@ def serve(
     from ramet import serving
     from ramet.job import Job
     from ramet.runs.display import Display
+    from ramet.settings import read_options
 
     if not 0 < max_request_mb <= 1024:
         raise InputError(f"--max-request-mb is {max_request_mb}, but it should be from 0 to 1024")
-    job = Job.load(source, options).changed(deterministic=False)
+    # A client that names no limit expects a whole answer.
+    layers = [{"max_new_tokens": 4096}, read_options(source) if source else {}]
+    job = Job.load(source, options, layers).changed(deterministic=False)
     return serving.serve(job, host, port, int(max_request_mb * 2**20), Display(quiet))
 
 

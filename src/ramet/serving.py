@@ -87,12 +87,12 @@ class Conversations:
         self._openings: dict[Session, bytes] = {}
 
     def find(self, key: str, request: Request) -> Session:
-        chain, roles = list(digests(request)), [m["role"] for m in request.messages]
-        for at in (at for at in reversed(range(1, len(roles))) if roles[at] == "assistant"):
-            for opening in (chain[n - 1] for n in range(1, at + 1) if roles[n] == "assistant"):
-                for session in reversed(self._by_opening.get(opening, ())):
-                    if chain[at] in session.known:
-                        return session
+        chain = list(digests(request))
+        replies = [n for n, m in enumerate(request.messages) if n and m["role"] == "assistant"]
+        sessions = [s for at in replies for s in reversed(self._by_opening.get(chain[at - 1], ()))]
+        for at in reversed(replies):
+            for session in (session for session in sessions if chain[at] in session.known):
+                return session
         return self._new(request, chain[-1])
 
     def write(self) -> None:

@@ -7,8 +7,10 @@ import sys
 import time
 from pathlib import Path
 
+import fake_engines
 import pytest
 from files import read_rows
+from serving import served
 
 import ramet
 from ramet.cluster.layout import plan
@@ -17,13 +19,22 @@ from ramet.job import Job
 from ramet.plugins.user_code import FOLDERS
 
 SLOW = """
-import time, pathlib, ramet
+import contextlib, os, time, pathlib, ramet
 class Slow(ramet.Env):
     def step(self, message):
+        with contextlib.suppress(FileNotFoundError):
+            os.remove("die")
+            os._exit(1)
         pathlib.Path("playing").touch()
         while pathlib.Path("hold").exists():
             time.sleep(0.05)
         return ramet.Step(done=True)
+"""
+AGENT = """
+import openai
+def run(task, base_url):
+    client = openai.OpenAI(base_url=base_url, api_key="none")
+    client.chat.completions.create(model="m", messages=task.messages)
 """
 
 
@@ -124,6 +135,26 @@ def test_a_search_over_workers_and_environment_actors_grows_the_same_trees(
     assert samples("run") == samples("alone")
     refusal = command(f"{line} --workers 9 --cluster.address {cluster.address}").refusal()
     assert "need 4.5 CPUs" in refusal and "has 4" in refusal
+
+
+def test_an_agent_trains_on_two_workers_through_one_server(cluster, command, flags, model_folder):
+    Path("agent.py").write_text(AGENT)
+    sampler = fake_engines.Sampler(model_folder)
+    with served(fake_engines.vllm(sampler)) as url:
+        spread = f"--workers 2 --cluster.address {cluster.address} --engine vllm --base-url {url}"
+        line = f"train {flags} --agent agent.py:run {spread} --steps 3 --lr 0.02 --out run --json"
+        assert command(line).json()["usage"]["requests"] > 3 * 16
+    assert max(row["logprob_gap"] for row in read_rows("run/metrics.jsonl")) < 1e-4
+    assert sampler.calls.count("/collective_rpc") == 4
+
+
+def test_the_episodes_of_a_dead_environment_actor_are_played_again(cluster, command, flags):
+    Path("slow.py").write_text(SLOW)
+    Path("die").touch()
+    spread = f"--cluster.env-workers 1 --cluster.address {cluster.address} --failure-reward -5"
+    summary = command(f"eval {flags} --env slow.py:Slow {spread} --json").json()
+    assert (summary["episodes"], summary["failed"], "fault" in summary["endings"]) == (20, 0, False)
+    assert not Path("die").exists()
 
 
 def test_the_users_files_travel_to_a_node_that_lacks_them(here, monkeypatch):

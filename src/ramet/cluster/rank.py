@@ -58,7 +58,6 @@ class Learner:
             torch.cuda.set_device(device := torch.device("cuda", 0))  # Ray shows it only its own.
         else:
             device = torch.device("cpu")
-            keep_freed_memory()
         if config.deterministic:
             make_repeatable(str(device))
         held = self._listener.detach() if self._listener else None
@@ -81,6 +80,8 @@ class Learner:
         load = partial(ShardedModel, device=device, dtype=dtype, max_context=max_context, lora=lora)
         self._own_loss: Any = own_function(config, "loss", job.objects.get("loss"))
         self.learning = _Learning(config, load(model_source(config)), load)
+        if device.type == "cpu":
+            keep_freed_memory()
         return str(dtype).removeprefix("torch.")
 
     def read(self, samples: list[Sample], what: str) -> tuple[Tensor, int]:

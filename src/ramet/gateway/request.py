@@ -27,7 +27,7 @@ class Request(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: str = ""
-    messages: Annotated[list[Any], Field(min_length=1)]
+    messages: Annotated[list[Any], Field(min_length=1, max_length=10_000)]
     tools: list[dict[str, Any]] = []
     tool_choice: Any = None
     max_tokens: Count | None = None

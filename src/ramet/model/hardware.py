@@ -61,6 +61,11 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def make_repeatable(device: str) -> None:
     """Ask torch for kernels that add in a fixed order. This holds for the rest of the process."""
     if pick_device(device).type == "cuda":

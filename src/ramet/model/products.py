@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 _MOST_PACKED_BYTES = 1.5e9
 """Packing makes a second copy, which a larger model may have no room for."""
-_FEW_ROWS, _CALLS_BEFORE_PACKING = 48, 6
+_FEW_ROWS, _PACKED_FOR, _CALLS_BEFORE_PACKING = 160, 64, 4
 """It pays only on so few rows, and only once a layer has been called with them a few times."""
 
 
@@ -73,7 +73,7 @@ def _onednn(layer: nn.Linear, states: Tensor) -> Tensor:
 def _from_packed(packed: dict[nn.Linear, Tensor], layer: nn.Linear, states: Tensor) -> Tensor:
     weight = layer.weight
     if layer not in packed:
-        packed[layer] = torch.ops.mkl._mkl_reorder_linear_weight(weight, _FEW_ROWS)
+        packed[layer] = torch.ops.mkl._mkl_reorder_linear_weight(weight, _PACKED_FOR)
     rows = states.numel() // weight.shape[1]
     return torch.ops.mkl._mkl_linear(states, packed[layer], weight, layer.bias, rows)
 

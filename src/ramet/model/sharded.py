@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ramet.model.hardware import return_freed_memory
 from ramet.model.load import load_weights, with_adapter
 from ramet.model.lora import Lora
 from ramet.model.model import Model
@@ -72,8 +73,11 @@ class ShardedModel(Model):
         ]
         unit: Any
         for unit in (*reversed(layers), self._root):
-            self._read(unit)
+            wholes = self._read(unit)
             fully_shard(unit, mesh=mesh, mp_policy=formats, reshard_after_forward=unit in layers)
+            for weight in wholes:  # They have been replaced, but something may still hold them.
+                weight.data = weight.new_empty(0)
+            return_freed_memory()
             # Each rank's loss is already its share of the whole batch's.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
@@ -81,12 +85,13 @@ class ShardedModel(Model):
         named = self.module.named_parameters()
         self._outer = [name for name, w in named if w.requires_grad and id(w) not in inner]
 
-    def _read(self, unit: nn.Module) -> None:
+    def _read(self, unit: nn.Module) -> list[nn.Parameter]:
         """One unit is whole at a time. What trains is float32, and is its own master."""
-        for weight in unit.parameters():
-            if not hasattr(weight, "placements"):
-                data = self._stored.pop(weight, weight.data).to(self.dtype)
-                weight.data = data.float() if weight.requires_grad else data
+        wholes = [weight for weight in unit.parameters() if not hasattr(weight, "placements")]
+        for weight in wholes:
+            data = self._stored.pop(weight, weight.data).to(self.dtype)
+            weight.data = data.float() if weight.requires_grad else data
+        return wholes
 
     def _call(self, forward: Callable[[], Tensor]) -> Tensor:
         if not self._agreed:

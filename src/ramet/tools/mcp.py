@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import shlex
+import sys
 from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any
@@ -23,7 +24,9 @@ def mcp_tools(server: str) -> list[Tool]:
         target = server
         if not server.startswith(("http://", "https://")):
             command, *arguments = shlex.split(server)
-            target = mcp.StdioServerParameters(command=command, args=arguments)
+            started = mcp.StdioServerParameters(command=command, args=arguments)
+            # In a notebook, sys.stderr is no file that another program could write to.
+            target = mcp.stdio_client(started, sys.__stderr__)
         listed = connection.open(mcp.Client(target))
     except Exception as error:
         connection.close()

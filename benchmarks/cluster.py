@@ -1,8 +1,8 @@
 """What Ray's actors gain and cost.
 
-    python benchmarks/cluster.py overlap   # a slow environment, with and without staleness
-    python benchmarks/cluster.py driver    # the driver's time and memory, by episodes a step
-    python benchmarks/cluster.py loading   # the memory in which a rank loads its share
+python benchmarks/cluster.py overlap   # a slow environment, with and without staleness
+python benchmarks/cluster.py driver    # the driver's time and memory, by episodes a step
+python benchmarks/cluster.py loading   # the memory in which a rank loads its share
 """
 
 import argparse
@@ -40,7 +40,7 @@ def overlap(out: str) -> None:
         summary = ramet.train("sql-shop", staleness=staleness, out=f"{out}/{staleness}", **options)
         rate = sum(row["episodes"] for row in rows_of(summary)) / summary["seconds"]
         print(
-            f"staleness {staleness}: {summary['steps']} steps, {rate:.2f} episodes a second; held out "
+            f"staleness {staleness}: {summary['steps']} steps, {rate:.2f} episodes/s; "
             f"{summary['eval_success_before']:.1%} -> {summary['eval_success_after']:.1%}",
             flush=True,
         )
@@ -51,7 +51,9 @@ def driver(out: str) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     small = {"num_hidden_layers": 2, "hidden_size": 18, "intermediate_size": 32, "head_dim": 2}
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **small)).save_pretrained(out)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL, **small)).save_pretrained(
+        out
+    )
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(out)
     for episodes in (1000, 3000, 10_000):
         subprocess.run([sys.executable, __file__, "driver", "--of", out, str(episodes)], check=True)
@@ -93,7 +95,9 @@ def loading(out: str) -> None:
             peak = max(peak, held.rss - held.shared)
             time.sleep(0.01)
     whole = 4 * sum(weight.numel() for weight in loaded.result().module.parameters())
-    print(f"A rank peaks at {peak / 1e9:.1f} GB beside mapped files, for {whole / 1e9:.1f} GB in all.")
+    print(
+        f"A rank peaks at {peak / 1e9:.1f} GB beside mapped files, for {whole / 1e9:.1f} GB in all."
+    )
 
 
 if __name__ == "__main__":

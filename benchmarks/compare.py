@@ -25,7 +25,11 @@ from ramet.model.hardware import pick_device, pick_dtype
 # ramet tunes glibc's allocator in this way by itself, so the peers get the same.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 # Left alone, vLLM keeps one of the cores from its threads.
-VLLM = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_NO_USAGE_STATS": "1"}
+VLLM = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 MICRO_BATCH = {"short": 16, "schema": 2, "turns": 8, "no-sharing": 8}
 """About 3,000 tokens, which was TRL's fastest of those that fit in 16 GB on `short`."""
 
@@ -60,15 +64,24 @@ def run(python: str, peer: str, flags: list[str], env: dict[str, str]) -> dict:
 
 
 def compare(name: str, args: argparse.Namespace, flags: list[str], peak: float) -> bool:
-    shape, ours = workload.SHAPES[name], run(sys.executable, "ramet", [name, *flags, "--steps=4"], {})
+    shape, ours = (
+        workload.SHAPES[name],
+        run(sys.executable, "ramet", [name, *flags, "--steps=4"], {}),
+    )
     flags = [name, *flags, f"--steps={1 + args.repeats}"]
 
     def show(label: str, found: dict) -> dict:
         line = f"{name:<11}{label:<27}{found['sample_seconds']:7.1f}"
         if step := found.get("seconds"):
-            tokens, learning = found.get("tokens", ours["tokens_flat"]), step - found["sample_seconds"]
-            flops = learning_flops(tokens, shape.tasks * shape.samples * shape.new_tokens * shape.turns)
-            line += f"{learning:8.1f}{step:8.1f}{step / ours['seconds']:7.1f}x{flops / learning / peak:9.0%}"
+            tokens, learning = (
+                found.get("tokens", ours["tokens_flat"]),
+                step - found["sample_seconds"],
+            )
+            flops = learning_flops(
+                tokens, shape.tasks * shape.samples * shape.new_tokens * shape.turns
+            )
+            line += f"{learning:8.1f}{step:8.1f}{step / ours['seconds']:7.1f}x"
+            line += f"{flops / learning / peak:9.0%}"
         print(f"{line:<79}{found['peak_bytes'] / 1e9:6.1f}", flush=True)
         return found
 
@@ -100,8 +113,13 @@ def main() -> int:
 
     dtype = pick_dtype(args.dtype, device := pick_device())
     flags = [f"--dtype={str(dtype).removeprefix('torch.')}", f"--spider={args.spider}"]
-    peak, versions = peak_flops(dtype, device), (f"{p} {version(p)}" for p in ("torch", "transformers", "trl"))
-    print(f"{device}, {torch.get_num_threads()} threads, {dtype}, {peak / 1e9:,.0f} GFLOP/s; {', '.join(versions)}")
+    peak, versions = (
+        peak_flops(dtype, device),
+        (f"{p} {version(p)}" for p in ("torch", "transformers", "trl")),
+    )
+    print(
+        f"{device}, {torch.get_num_threads()} threads, {dtype}, {peak / 1e9:,.0f} GFLOP/s;", *versions
+    )
     print(f"{'workload':<38}sample   learn    step  ratio  of peak     GB", flush=True)
     names = [name for name in args.workloads if args.spider or name != "schema"]
     return int(not all([compare(name, args, flags, peak) for name in names]))  # noqa: C419

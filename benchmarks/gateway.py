@@ -72,7 +72,9 @@ def callers(url: str) -> None:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
 
             async def call(messages: list) -> str:
-                async with session.post(f"{url}/chat/completions", json={"messages": messages}) as r:
+                async with session.post(
+                    f"{url}/chat/completions", json={"messages": messages}
+                ) as r:
                     return (await r.json())["choices"][0]["message"]["content"]
 
             await converse(call)
@@ -120,7 +122,9 @@ def main() -> int:
     SPAWN.Process(target=server, args=[listener], daemon=True).start()
     with tempfile.TemporaryDirectory() as out:
         seconds = {"gateway and vLLM client": of_gateway(url, Path(out))}
-    seconds |= {f"{name} client": asyncio.run(of_client(name, url)) for name in ("openai", "anthropic")}
+    seconds |= {
+        f"{name} client": asyncio.run(of_client(name, url)) for name in ("openai", "anthropic")
+    }
     each = {name: 1000 * total / (CONVERSATIONS * TURNS) for name, total in seconds.items()}
     for name, ms in each.items():
         print(f"{name:<26} {ms:5.2f} ms of CPU a call")

@@ -17,7 +17,9 @@ ROOT = Path(__file__).resolve().parents[1]
 def try_out(source: str, folder: Path) -> None:
     def run(program: str, *arguments: str) -> str:
         command = [folder / "env/bin" / program, *arguments]
-        return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
 
     subprocess.run([sys.executable, "-m", "venv", "--clear", folder / "env"], check=True)
     run("pip", "install", "--quiet", "--no-compile", source, *sys.argv[1:])
@@ -34,10 +36,12 @@ def try_out(source: str, folder: Path) -> None:
             viewer.terminate()
     start = time.perf_counter()
     run("ramet", "--help")
-    print(f"{source.partition(':')[0].rpartition('/')[2]}: works; --help takes {time.perf_counter() - start:.2f} s")
+    print(f"{source} works, and --help takes {time.perf_counter() - start:.2f} s")
 
 
 with tempfile.TemporaryDirectory() as name:
-    subprocess.run([sys.executable, "-m", "build", "--outdir", name, ROOT], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--outdir", name, ROOT], check=True, capture_output=True
+    )
     for source in (str(next(Path(name).glob("*.whl"))), f"git+{ROOT.as_uri()}"):
         try_out(source, Path(name))

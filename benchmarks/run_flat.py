@@ -40,7 +40,9 @@ def main() -> None:
         size = args.micro_batch
         for rows, own in zip(ids.split(size), advantages.flatten().split(size), strict=True):
             logits = model(rows[:, :-1], logits_to_keep=drawn - 1, use_cache=False).logits.float()
-            losses = F.cross_entropy(logits.flatten(0, 1), rows[:, drawn].flatten(), reduction="none")
+            losses = F.cross_entropy(
+                logits.flatten(0, 1), rows[:, drawn].flatten(), reduction="none"
+            )
             (losses.view(len(rows), -1).mean(1) @ own.to(device) / len(ids)).backward()
         float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
         optimizer.step()

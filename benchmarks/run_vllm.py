@@ -16,11 +16,15 @@ def main() -> None:
         enable_prefix_caching=True,
         enforce_eager=args.attention == "eager",
     )
-    settings = SamplingParams(max_tokens=work.shape.new_tokens, ignore_eos=True, logprobs=0, detokenize=False)
+    settings = SamplingParams(
+        max_tokens=work.shape.new_tokens, ignore_eos=True, logprobs=0, detokenize=False
+    )
 
     def generate(rows: list[list[int]]) -> list[list[int]]:
         prompts = [{"prompt_token_ids": row} for row in rows]
-        return [list(o.outputs[0].token_ids) for o in llm.generate(prompts, settings, use_tqdm=False)]
+        return [
+            list(o.outputs[0].token_ids) for o in llm.generate(prompts, settings, use_tqdm=False)
+        ]
 
     seconds = []
     for _ in range(args.steps):

@@ -25,7 +25,9 @@ def episodes() -> None:
         line = [sys.executable, Path(__file__).with_name("run_ramet.py"), "short", "--steps=1"]
         done = subprocess.run([*line, f"--scale={scale}"], check=True, capture_output=True)
         found = json.loads(done.stdout.splitlines()[-1])
-        print(f"{64 * scale} episodes: {found['seconds'][0]:.0f} s, {found['peak_bytes'] / 1e9:.1f} GB")
+        print(
+            f"{64 * scale}: {found['seconds'][0]:.0f} s, {found['peak_bytes'] / 1e9:.1f} GB"
+        )
 
 
 def path() -> None:
@@ -48,7 +50,15 @@ def steps() -> None:
     size = {"steps": 200, "tasks_per_step": 1, "group_size": 2, "max_new_tokens": 2, "held_out": 0}
     data = [{"prompt": "word " * (number % 20) + str(number)} for number in range(200)]
     with tempfile.TemporaryDirectory() as out:
-        ramet.train(model=workload.MODEL, data=data, reward=reward, out=out, keep_checkpoints=0, quiet=True, **size)
+        ramet.train(
+            model=workload.MODEL,
+            data=data,
+            reward=reward,
+            out=out,
+            keep_checkpoints=0,
+            quiet=True,
+            **size,
+        )
     print(", ".join(f"step {n}: {held[2 * n - 1]:.2f} GB" for n in (20, 50, 100, 200)))
 
 

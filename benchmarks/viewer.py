@@ -27,7 +27,9 @@ def enlarged(run: Path, out: Path) -> int:
     count = 0
     with (out / "metrics.jsonl").open("w") as metrics:
         for step, row in enumerate(itertools.cycle(rows), 1):
-            shutil.copy(run / f"trees/step-{row['step']:06}.jsonl", out / f"trees/step-{step:06}.jsonl")
+            shutil.copy(
+                run / f"trees/step-{row['step']:06}.jsonl", out / f"trees/step-{step:06}.jsonl"
+            )
             metrics.write(json.dumps(row | {"step": step}) + "\n")
             if (count := count + row["episodes"]) >= EPISODES:
                 break
@@ -58,7 +60,7 @@ def main() -> int:
         finally:
             process.kill()
     print(
-        f"{count:,} episodes in {size:.0f} MB: curves after {curves:.2f} s, the first episode after "
+        f"{count:,} episodes in {size:.0f} MB: curves after {curves:.2f} s, an episode after "
         f"{first:.2f} s. A search through all takes {searched:.1f} s. The server then holds "
         f"{memory:.0f} MB, and the page's heap {heap:.0f} MB."
     )

@@ -62,9 +62,12 @@ class Workload:
             chats = [_user(text) for text in _spider(Path(spider or ""), self.tokenizer, count)]
         elif name == "no-sharing":
             # With a system message of its own, the template adds none that all would share.
-            chats = [[{"role": "system", "content": text}, *_user("Go.")] for text in questions]
+            chats = [[{"role": "system", "content": text[:50]}, *_user("Go")] for text in questions]
         else:
-            chats = [_user(f"{SCHEMA}\n\n{text[:58]}" if scale > 1 else f"{SCHEMA}\n\n{text}") for text in questions]
+            chats = [
+                _user(f"{SCHEMA}\n\n{text[:58]}" if scale > 1 else f"{SCHEMA}\n\n{text}")
+                for text in questions
+            ]
         self.chats = [self._padded(chat) for chat in chats]
         self.prompts = [self.ids(chat) for chat in self.chats for _ in range(self.shape.samples)]
         """A row for each episode."""
@@ -72,7 +75,9 @@ class Workload:
         self.between: list[int] = self.tokenizer.encode(between)
 
     def ids(self, chat: Chat) -> list[int]:
-        return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        return self.tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=False
+        )
 
     def played(self, generate) -> tuple[list[list[int]], list[int]]:
         """Each episode's ids after its prompt, and which were sampled. `generate` takes rows."""
@@ -128,9 +133,15 @@ def _spider(folder: Path, tokenizer: PreTrainedTokenizerBase, count: int) -> lis
     for db in json.loads((folder / "tables.json").read_text()):
         lines = []
         for number, table in enumerate(db["table_names_original"]):
-            columns = zip(db["column_names_original"], db["column_types"], db["column_names"], strict=True)
-            own = [f"  {c} {kind}, -- {about}" for (t, c), kind, (_, about) in columns if t == number]
+            columns = zip(
+                db["column_names_original"], db["column_types"], db["column_names"], strict=True
+            )
+            own = [
+                f'  "{c}" {kind.upper()} NULL, -- {table}: {about}' for (t, c), kind, (_, about) in columns if t == number
+            ]
             lines += [f"CREATE TABLE {table} (", *own, ");"]
         if db["db_id"] in asked and len(ids := tokenizer.encode("\n".join(lines))) >= 930:
-            texts += [f"{tokenizer.decode(ids[:930])}\n\n{text}" for text in asked[db["db_id"]][:4:2]]
+            texts += [
+                f"{tokenizer.decode(ids[:930])}\n\n{text}" for text in asked[db["db_id"]][:4:2]
+            ]
     return texts[:count]

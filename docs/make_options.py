@@ -10,9 +10,9 @@ from ramet.flags import HEADINGS
 OPENING = """\
 # Options
 
-Written from the schema by `make docs`. In Python and TOML, a name has underscores, and a name with a
-dot is a key in a section. `--no-NAME` turns a switch off, and `none` unsets an option. A command's own
-arguments are in `ramet COMMAND --help`."""
+Written from the schema by `make docs`. In Python and TOML, a name has underscores, and a name with
+a dot is a key in a section. `--no-NAME` turns a switch off, and `none` unsets an option. A
+command's own arguments are in `ramet COMMAND --help`."""
 
 
 def heading(title: str) -> list[str]:

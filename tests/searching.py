@@ -81,6 +81,9 @@ def chat_server(answer):
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
 
+        def handle_error(self, request, address):
+            """A client whose run has ended hangs up."""
+
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

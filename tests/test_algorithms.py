@@ -214,7 +214,7 @@ def test_bad_options_get_one_message_before_the_weights_load(
     (here / "coded").mkdir()
     coded = {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}
     (here / "coded/config.json").write_text(json.dumps(coded))
-    monkeypatch.delattr("ramet.samplers.local.load_model")
+    monkeypatch.delattr("ramet.weights.load_model")
     assert message in command(f"train {flags} {extra}").refusal()
 
 

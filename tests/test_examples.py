@@ -29,7 +29,9 @@ def test_own_env(here, model_folder):
 
 def test_own_agent(here):
     size = {"steps": 1, "limit": 2, "tasks_per_step": 2, "group_size": 2}
-    summary = main_of("own_agent.py")(model=tiny.save(here / "long", max_position_embeddings=2048), **size)
+    summary = main_of("own_agent.py")(
+        model=tiny.save(here / "long", max_position_embeddings=2048), **size
+    )
     assert (summary["steps"], summary["eval_after"]["failed"]) == (1, 0)
 
 

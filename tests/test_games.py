@@ -162,6 +162,6 @@ def test_a_scorer_that_evaluates_answers_runs_no_code(here, name):
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(command, small, monkeypatch, flags, message):
-    monkeypatch.delattr("ramet.samplers.local.load_model")
+    monkeypatch.delattr("ramet.weights.load_model")
     write_rows("bad.jsonl", [{"level": "###"}])
     assert message in command(f"train {small} --held-out 0 {flags}").refusal()

@@ -67,14 +67,19 @@ def files(here):
         for name in names:
             Path(folder, inner, name).mkdir(parents=True)
             shutil.copy("my.sqlite", Path(folder, inner, name, f"{name}.sqlite"))
-        rows = [{"db_id": names[n % 2], "question": q, "query": s} for n, (q, s) in enumerate(pairs)]
+        rows = [
+            {"db_id": names[n % 2], "question": q, "query": s} for n, (q, s) in enumerate(pairs)
+        ]
         Path(folder, "dev.json").write_text(json.dumps(rows))
 
 
 @pytest.fixture
 def small(monkeypatch, model):
     async def chat(request):
-        said = {"choices": [{"message": {"content": "8"}}], "content": [{"type": "text", "text": "8"}]}
+        said = {
+            "choices": [{"message": {"content": "8"}}],
+            "content": [{"type": "text", "text": "8"}],
+        }
         return web.json_response(said)
 
     @asynccontextmanager
@@ -131,10 +136,14 @@ NEEDS = {
 """Runs that a page takes to be there already."""
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem
+)
 def test_every_block_runs(page, files, small, command, model):
     found = blocks(page)
-    definitions = [text for kind, text in found if kind == "python" and not re.search(r"(?m)^ramet\.", text)]
+    definitions = [
+        text for kind, text in found if kind == "python" and not re.search(r"(?m)^ramet\.", text)
+    ]
     own = [text for text in definitions if text.startswith(("def ", "class ", "from "))]
     Path("mine.py").write_text("\n".join(["import ramet", *own]))
     if page.stem in NEEDS:
@@ -165,6 +174,9 @@ def test_the_option_reference_is_the_schemas():
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
 def test_every_link_leads_somewhere(page):
     for file, _, part in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text("utf-8")):
-        assert (target := page.parent / file if file else page).exists(), file
+        target = page.parent / file if file else page
+        assert target.exists(), file
         titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if part else ()
-        assert not part or part in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+        assert not part or part in [
+            re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+        ]

@@ -140,7 +140,9 @@ class Record:
         gap = 0 if self.config.staleness else row["logprob_gap"] or 0
         if self.config.external and gap > MOST_GAP and not self._warned_of_gap:
             self._warned_of_gap = True
-            log.warning("logprob_gap is %.2f: the engine may not have taken all of the weights.", gap)
+            log.warning(
+                "logprob_gap is %.2f: the engine may not have taken all of the weights.", gap
+            )
         if row["updates_skipped"]:
             log.warning("Step %d had a gradient that was not finite, and skipped it.", at.step)
         return note
@@ -176,7 +178,9 @@ class Record:
         profiles = [row["profile"] for row in self.run.rows("metrics") if "profile" in row]
         if self.config.profile and (profiles := profiles[1:] or profiles):
             parts = sorted({part for each in profiles for part in each})
-            summary["profile"] = {part: fmean(each.get(part, 0) for each in profiles) for part in parts}
+            summary["profile"] = {
+                part: fmean(each.get(part, 0) for each in profiles) for part in parts
+            }
             self.display.profile(summary["profile"])
         self.run.write_summary(summary)
 

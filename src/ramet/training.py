@@ -10,10 +10,10 @@ from ramet.conversations import written_trees
 from ramet.core.errors import Lost
 from ramet.core.signals import sigterm_as_interrupt
 from ramet.core.timing import profiled, timed
-from ramet.model.hardware import wait_for_gpu
 from ramet.feed import Feed
 from ramet.job import Job
 from ramet.learn.reference import adapted
+from ramet.model.hardware import wait_for_gpu
 from ramet.placing import open_training
 from ramet.plugins.search import Grower
 from ramet.record import Record
@@ -79,7 +79,10 @@ def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
                 if config.kl_target and metrics["kl"] is not None:
                     count, kl = len(trees) * config.group_size, metrics["kl"]
                     at.kl = adapted(at.kl, kl, config.kl_target, count, config.kl_horizon)
-                metrics |= {"seconds": time.perf_counter() - start, "sample_seconds": sampled - start}
+                metrics |= {
+                    "seconds": time.perf_counter() - start,
+                    "sample_seconds": sampled - start,
+                }
                 note = record.step(trees, metrics | ({"profile": parts} if parts else {}), schedule)
             show(schedule.done(at), note)
     feed.stop()

@@ -195,5 +195,5 @@ def test_forks_at_uncertain_tokens_learn(command, flags):
 def test_bad_options_get_one_message_before_the_weights_load(
     command, flags, monkeypatch, extra, message
 ):
-    monkeypatch.delattr("ramet.samplers.local.load_model")
+    monkeypatch.delattr("ramet.weights.load_model")
     assert message in command(f"sample {flags} {extra}").refusal()

@@ -22,11 +22,23 @@ def runs(tmp_path_factory, model_folder):
 
     for name, lr in (("first", 0.02), ("second", 0.001)):
         data = [{"prompt": f"hello {n} {'there ' * (n % 5)}", "n": n} for n in range(40)]
-        size = {"steps": 3, "tasks_per_step": 3, "group_size": 4, "max_new_tokens": 5, "held_out": 20}
-        ramet.train(data=data, reward=starts_low, lr=lr, kl=0.01, out=folder / name, **size, **common)
+        size = {
+            "steps": 3,
+            "tasks_per_step": 3,
+            "group_size": 4,
+            "max_new_tokens": 5,
+            "held_out": 20,
+        }
+        ramet.train(
+            data=data, reward=starts_low, lr=lr, kl=0.01, out=folder / name, **size, **common
+        )
     size = {"limit": 4, "max_turns": 2, "max_new_tokens": 8}
-    ramet.train("games", steps=1, tasks_per_step=4, group_size=2, out=folder / "games", **size, **common)
-    ramet.sample("sokoban", search="mcts", mcts={"iterations": 3}, out=folder / "search", **size, **common)
+    ramet.train(
+        "games", steps=1, tasks_per_step=4, group_size=2, out=folder / "games", **size, **common
+    )
+    ramet.sample(
+        "sokoban", search="mcts", mcts={"iterations": 3}, out=folder / "search", **size, **common
+    )
     return folder
 
 

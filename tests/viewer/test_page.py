@@ -63,7 +63,9 @@ def test_episodes_are_filtered_walked_by_keys_and_linked_to(page, visit, runs):
     expect(page.locator(".token.loss")).to_have_count(len(turn.sampled_ids))
     page.reload()
     title = tokens.first.get_attribute("title")
-    assert float(title.split("log-probability ")[1].split()[0]) == pytest.approx(turn.logprobs[0], rel=0.01)
+    assert float(title.split("log-probability ")[1].split()[0]) == pytest.approx(
+        turn.logprobs[0], rel=0.01
+    )
     assert float(title.split("advantage ")[1]) == pytest.approx(turn.advantages[0], rel=0.01)
     shades = {tokens.first.get_attribute("style")}
     for name in ("entropy", "advantage"):
@@ -86,7 +88,9 @@ def test_gained_and_lost_tasks_are_side_by_side(page, visit, runs):
     visit(runs / "first")
     page.get_by_role("link", name="changes").click()
     stages = [[e.success for _, e in episodes(runs / "first", f"eval-00000{n}")] for n in (0, 3)]
-    gained, lost = (sum(pair == (not won, won) for pair in zip(*stages, strict=True)) for won in (True, False))
+    gained, lost = (
+        sum(pair == (not won, won) for pair in zip(*stages, strict=True)) for won in (True, False)
+    )
     assert gained + lost
     expect(page.locator(".compared .tabs")).to_contain_text(f"{gained} gained{lost} lost")
     expect(page.locator(".sides .badge")).to_have_text(["wrong", "right"][:: 1 if gained else -1])
@@ -107,7 +111,9 @@ def test_a_mix_is_filtered_by_environment_and_a_search_is_drawn(page, visit, run
     page.keyboard.press("t")
     tree = next(ramet.read_trees(runs / "search"))
     expect(page.locator(".node")).to_have_count(len(tree.turns))
-    expect(page.locator(".node .facts").first).to_contain_text(f"n {tree.turns[0].search['visits']} · v")
+    expect(page.locator(".node .facts").first).to_contain_text(
+        f"n {tree.turns[0].search['visits']} · v"
+    )
     page.locator(".node").last.click()
     expect(page.locator(".node").last).to_contain_class("chosen")
     expect(page.locator(".node.chosen")).to_have_count(len(tree.path(len(tree.turns) - 1)))
@@ -119,7 +125,9 @@ def test_hostile_text_stays_text_in_every_view(page, visit, hostile):
     for key, selector in shown.items():
         page.keyboard.press(key)
         expect(page.locator(selector).first).to_be_visible()
-        assert "</script><img src=x" in page.inner_text("main") and "\x1b" not in page.inner_text("body")
+        assert "</script><img src=x" in page.inner_text("main") and "\x1b" not in page.inner_text(
+            "body"
+        )
         assert page.locator("img, i").count() == 0 and page.locator("script").count() == 2
     expect(page.locator(".reasoning").first).to_contain_text("\\u001b[31m")
     expect(page.locator(".rows td").first).to_contain_text("onerror")

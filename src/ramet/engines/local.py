@@ -202,7 +202,9 @@ class LocalEngine:
         with timed("sampling: drawing tokens"):
             return self._draw(batch, logits, rows)
 
-    def _draw(self, batch: list[_Request], logits: torch.Tensor, rows: Mapping[Stream, int]) -> list[_Request]:
+    def _draw(
+        self, batch: list[_Request], logits: torch.Tensor, rows: Mapping[Stream, int]
+    ) -> list[_Request]:
         alike: defaultdict[tuple[Sampling, tuple[int, ...]], list[_Request]] = defaultdict(list)
         for request in batch:
             if request.stream in rows:

@@ -76,7 +76,9 @@ class TrieRunner:
             nodes = np.union1d(np.array(ready, np.int64), nodes[: self.batch_tokens])
 
         slots = trie.values[nodes]
-        with timed(f"sampling: layers, on {'prompts' if len(nodes) > len(streams) else 'new tokens'}"):
+        with timed(
+            f"sampling: layers, on {'prompts' if len(nodes) > len(streams) else 'new tokens'}"
+        ):
             hidden = self.model.extend(self.cache.token[slots], trie, nodes, self.cache)
         self.cache.computed[slots] = True
         self.tokens_computed += len(nodes)

@@ -131,10 +131,13 @@ class VllmServer(Server):
             about = await self._ask(self.replicas.urls[0], "/server_info?config_format=json")
             model, device = (about["vllm_config"][f"{n}_config"] for n in ("model", "device"))
             if device["device_type"] == "cpu" and not model["hf_overrides"]:
-                flags = " ".join(f"--{k.replace('_', '-')} '{json.dumps(v)}'" for k, v in UNTIED.items())
+                flags = " ".join(
+                    f"--{k.replace('_', '-')} '{json.dumps(v)}'" for k, v in UNTIED.items()
+                )
                 log.warning(
                     "vLLM on a CPU never updates this model's tied output layer, so logprob_gap "
-                    "will grow. Start it with %s", flags
+                    "will grow. Start it with %s",
+                    flags,
                 )
 
 

@@ -25,7 +25,7 @@ class FlexPlan:
         keys = np.concatenate([trie.ancestors(nodes[0]), np.arange(nodes[0], nodes[-1] + 1)])
         self.slots = torch.from_numpy(trie.values[keys]).to(device)
         self._device, self._shape = device, (len(nodes), len(keys))
-        # The kernel also asks about the rows that fill up the last blocks. No query sees those keys.
+        # The kernel also asks about the rows that fill the last blocks. No query sees those keys.
         self._queries = [_blocked(row, row[-1]) for row in (nodes, trie.depth[nodes])]
         self._keys = [_blocked(row, 0) for row in (keys, trie.end[keys], trie.depth[keys])]
         self._masks: dict[int | None, BlockMask] = {}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ramet.core.errors import describe
-from ramet.model.flex import BLOCK
 from ramet.model import attention
 from ramet.model.attention import KeyStore, TreePlan
+from ramet.model.flex import BLOCK
 from ramet.model.norms import fuse_norms
 from ramet.model.products import Products
 from ramet.model.trie import Ids, TokenTrie

@@ -66,7 +66,7 @@ def run(python: str, peer: str, flags: list[str], env: dict[str, str]) -> dict:
 def compare(name: str, args: argparse.Namespace, flags: list[str], peak: float) -> bool:
     shape, ours = (
         workload.SHAPES[name],
-        run(sys.executable, "ramet", [name, *flags, "--steps=4"], {}),
+        run(sys.executable, "ramet", [name, *flags, f"--steps={1 + max(2, args.repeats)}"], {}),
     )
     flags = [name, *flags, f"--steps={1 + args.repeats}"]
 
@@ -103,7 +103,7 @@ def main() -> int:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workload.SHAPES, default=list(workload.SHAPES))
     add("--peers", nargs="*", choices=["trl", "flat"], default=["trl", "flat"])
-    add("--repeats", type=int, default=2, help="of a peer's step; ramet's has 3")
+    add("--repeats", type=int, default=2, help="of a step; ramet's has at least 2")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
     add("--micro-batches", type=int, nargs="+", help="sizes to try for each peer")
     add("--spider", help="Spider's folder, without which `schema` is left out")
@@ -118,7 +118,8 @@ def main() -> int:
         (f"{p} {version(p)}" for p in ("torch", "transformers", "trl")),
     )
     print(
-        f"{device}, {torch.get_num_threads()} threads, {dtype}, {peak / 1e9:,.0f} GFLOP/s;", *versions
+        f"{device}, {torch.get_num_threads()} threads, {dtype}, {peak / 1e9:,.0f} GFLOP/s;",
+        *versions,
     )
     print(f"{'workload':<38}sample   learn    step  ratio  of peak     GB", flush=True)
     names = [name for name in args.workloads if args.spider or name != "schema"]

@@ -25,9 +25,7 @@ def episodes() -> None:
         line = [sys.executable, Path(__file__).with_name("run_ramet.py"), "short", "--steps=1"]
         done = subprocess.run([*line, f"--scale={scale}"], check=True, capture_output=True)
         found = json.loads(done.stdout.splitlines()[-1])
-        print(
-            f"{64 * scale}: {found['seconds'][0]:.0f} s, {found['peak_bytes'] / 1e9:.1f} GB"
-        )
+        print(f"{64 * scale}: {found['seconds'][0]:.0f} s, {found['peak_bytes'] / 1e9:.1f} GB")
 
 
 def path() -> None:

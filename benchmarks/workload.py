@@ -137,7 +137,9 @@ def _spider(folder: Path, tokenizer: PreTrainedTokenizerBase, count: int) -> lis
                 db["column_names_original"], db["column_types"], db["column_names"], strict=True
             )
             own = [
-                f'  "{c}" {kind.upper()} NULL, -- {table}: {about}' for (t, c), kind, (_, about) in columns if t == number
+                f'  "{c}" {kind.upper()} NULL, -- {table}: {about}'
+                for (t, c), kind, (_, about) in columns
+                if t == number
             ]
             lines += [f"CREATE TABLE {table} (", *own, ");"]
         if db["db_id"] in asked and len(ids := tokenizer.encode("\n".join(lines))) >= 930:

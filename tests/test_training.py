@@ -124,3 +124,12 @@ def test_ctrl_c_leaves_a_readable_run(flags):
     assert len(list(ramet.read_trees("run"))) == 4 + 4 * steps
     assert json.loads(Path("run/model/ramet.json").read_text())["step"] == steps >= 2
     assert json.loads(Path("run/summary.json").read_text())["ended"] == "interrupted"
+
+
+def test_the_profiles_parts_add_up_to_the_step(command, flags):
+    outcome = command(f"train {flags} --steps 2 --profile --out run --json")
+    row = read_rows("run/metrics.jsonl")[-1]
+    assert outcome.json()["profile"] == row["profile"] and "a step's time" in outcome.err
+    assert 0 < sum(row["profile"].values()) <= row["seconds"]
+    sampling = sum(s for part, s in row["profile"].items() if part.startswith("sampling"))
+    assert row["profile"]["learning: layers, backward"] > 0 and sampling <= row["sample_seconds"]

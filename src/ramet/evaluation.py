@@ -3,9 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from ramet import samplers
@@ -17,43 +16,32 @@ from ramet.envs.games.baselines import baselines
 from ramet.job import Job
 from ramet.placing import open_sampler
 from ramet.plugins.envs import game_of
-from ramet.resuming import same_job, trees_so_far
+from ramet.resuming import reopened, started, trees_so_far
 from ramet.rollout.rules import Rules
 from ramet.runs.display import Display
-from ramet.runs.folder import RunFolder, check_free
+from ramet.runs.folder import RunFolder
 from ramet.runs.health import Failures
 from ramet.runs.stats import is_known, summarize
 from ramet.samplers.sampler import Sampler
-from ramet.settings import dump_config
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dict[str, Any]:
-    path, done = Path(job.config.out or "").expanduser(), list[Tree]()
+    # A mix plays one environment after another, so a longer one does not begin the same way.
+    free = ("split",) if job.config.mix else ("split", "limit")
     with ExitStack() as stack:
-        if resumes := job.resume and (path / "config.toml").is_file():
-            if any((path / name).exists() for name in ("metrics.jsonl", "trees/samples.jsonl")):
-                raise InputError(f"{path} is not a run of `ramet eval`")
-            run = stack.enter_context(closing(RunFolder(path).lock()))
-            job = same_job(job, run, "eval", free=() if job.config.mix else ("limit",))
-            done = list(trees_so_far(run, "eval", _by_environment(rules, tasks)))
-            # What failed just before a run stopped is likely why it stopped, and is played again.
-            while done and not (path / "summary.json").exists() and _any_failed(done[-1]):
-                done.pop()
-        else:
-            check_free(job.config.out, resume=job.resume)
-        sampler, text = (
-            stack.enter_context(open_sampler(job, rules, tasks)),
-            dump_config(job.config),
+        job, old = stack.enter_context(reopened(job, "eval", free))
+        done = list(trees_so_far(old, "eval", _by_environment(rules, tasks))) if old else []
+        # What failed just before a run stopped is likely why it stopped, and is played again.
+        while done and any(turn.error for turn in done[-1].turns):
+            done.pop()
+        sampler = stack.enter_context(open_sampler(job, rules, tasks))
+        run = stack.enter_context(started(job, old, "eval"))
+        run.keep_rows("trees/eval", len(done))
+        display.say(
+            f"{sampler}; {len(tasks):,} tasks" + f", {len(done):,} of them done" * bool(old)
         )
-        if resumes:
-            run.keep_rows("trees/eval", len(done))
-            run.write_text("config.toml", text)
-        else:
-            made = RunFolder.create(job.config.out, f"eval-{job.name}", text, resume=job.resume)
-            run = stack.enter_context(closing(made))
-        display.say(f"{sampler}; {len(tasks):,} tasks" + f", {len(done):,} of them done" * resumes)
         sampler.keep_tokenizer(run)
         try:
             trees, summary = measure(sampler, tasks, run, display, "eval", done)
@@ -141,10 +129,6 @@ def _env_of(rules: Rules) -> Callable[[Task], str]:
 def _by_environment(rules: Rules, tasks: list[Task]) -> list[Task]:
     names, env_of = [*rules.variants, ""], _env_of(rules)
     return sorted(tasks, key=lambda task: names.index(env_of(task)))
-
-
-def _any_failed(tree: Tree) -> bool:
-    return any(turn.error for turn in tree.turns)
 
 
 def _baselines(sampler: Sampler, tasks: list[Task]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,7 @@ def claimed(job: Job, sets: Sets) -> Iterator[tuple[Job, RunFolder | None, Check
         yield job, None, None
         return
     with closing(RunFolder(path).lock()) as run:
-        job = same_job(job, run, "train")
+        job = _same_job(job, run, "train")
         if checkpoint := newest_whole(run):
             if checkpoint.state["tasks"] != fingerprint(sets):
                 raise InputError(f"the tasks are no longer those that {path} was started with")
@@ -84,6 +84,34 @@ def claimed(job: Job, sets: Sets) -> Iterator[tuple[Job, RunFolder | None, Check
         else:
             log.warning("%s has no checkpoint yet, so the run starts from its first step.", path)
         yield job, run, checkpoint
+
+
+@contextmanager
+def reopened(
+    job: Job, command: str, free: Collection[str]
+) -> Iterator[tuple[Job, RunFolder | None]]:
+    """As `claimed`, for `eval` and `sample`. `free` names more options that may change."""
+    path = Path(job.config.out or "").expanduser()
+    if not (job.resume and (path / "config.toml").is_file()):
+        check_free(job.config.out, resume=job.resume)
+        yield job, None
+        return
+    other = "trees/samples.jsonl" if command == "eval" else "trees/eval.jsonl"
+    if (path / "metrics.jsonl").exists() or (path / other).exists():
+        raise InputError(f"{path} is not a run of `ramet {command}`")
+    with closing(RunFolder(path).lock()) as run:
+        yield _same_job(job, run, command, free), run
+
+
+def started(job: Job, run: RunFolder | None, command: str) -> AbstractContextManager[RunFolder]:
+    """The run that was `reopened`, or else a new one, with the job's settings."""
+    text = dump_config(job.config)
+    if not run:
+        name = f"{command}-{job.name}"
+        return closing(RunFolder.create(job.config.out, name, text, resume=job.resume))
+    (run.path / "summary.json").unlink(missing_ok=True)
+    run.write_text("config.toml", text)
+    return nullcontext(run)
 
 
 def fingerprint(sets: Sets) -> str:
@@ -104,7 +132,7 @@ def trees_so_far(run: RunFolder, name: str, tasks: list[Task]) -> Iterator[Tree]
     run.mend(f"trees/{name}")
 
 
-def same_job(job: Job, run: RunFolder, command: str, free: Collection[str] = ()) -> Job:
+def _same_job(job: Job, run: RunFolder, command: str, free: Collection[str] = ()) -> Job:
     """`job` with the run's date, unless it differs from the run in what may not change."""
     stored = load_config(run.path / "config.toml")
     job = job.changed(date=stored.date)

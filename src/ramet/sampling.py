@@ -11,13 +11,12 @@ from typing import Any
 
 from ramet.core.errors import InputError
 from ramet.core.store import learnable_trees
-from ramet.core.task import Task
 from ramet.core.threads import Loop
 from ramet.core.tree import Tree
 from ramet.job import Job
 from ramet.placing import open_sampler
 from ramet.plugins.search import Grower
-from ramet.resuming import same_job, trees_so_far
+from ramet.resuming import reopened, started, trees_so_far
 from ramet.runs.display import Display, percent
 from ramet.runs.folder import RunFolder, check_free
 from ramet.runs.health import Failures
@@ -29,25 +28,16 @@ _RANKED_AT_ONCE = 64
 
 
 def sample(job: Job, display: Display) -> dict[str, Any]:
-    path = Path(job.config.out or "").expanduser()
-    resumes = job.resume and (path / "config.toml").is_file()
-    if not resumes:
-        check_free(job.config.out, resume=job.resume)
-    rules = job.rules(scored=job.has_reward)
-    tasks, totals = sampling_set(job, rules), _Totals()
     with ExitStack() as stack:
-        if resumes:
-            run = stack.enter_context(closing(RunFolder(path).lock()))
-            job = _gone_on(job, run, tasks, totals)
-        grower, left = Grower(job.config, job.objects), tasks[totals.tasks :]
-        sampler = stack.enter_context(open_sampler(job, rules, left))
-        text = dump_config(job.config)
-        if resumes:
-            run.write_text("config.toml", text)
-        else:
-            made = RunFolder.create(job.config.out, f"sample-{job.name}", text, resume=job.resume)
-            run = stack.enter_context(closing(made))
-        done = f", {totals.tasks:,} of them done" if resumes else ""
+        job, old = stack.enter_context(reopened(job, "sample", ("limit", "range")))
+        rules = job.rules(scored=job.has_reward)
+        tasks, totals = sampling_set(job, rules), _Totals()
+        for tree in trees_so_far(old, "samples", tasks) if old else ():
+            totals.add(tree)
+        grower = Grower(job.config, job.objects)
+        sampler = stack.enter_context(open_sampler(job, rules, tasks[totals.tasks :]))
+        run = stack.enter_context(started(job, old, "sample"))
+        done = f", {totals.tasks:,} of them done" if old else ""
         display.say(f"{sampler}; {len(tasks):,} tasks{done}; writing to {run.path}")
         with _writer(run, totals, len(tasks), display) as write:
             sampler.keep_tokenizer(run)
@@ -115,16 +105,6 @@ class _Totals:
         }
         picks = {"chosen_success": sums["chosen"] / max(known, 1), "kept": sums["kept"]}
         return summary | (picks if sums["picked"] else {})
-
-
-def _gone_on(job: Job, run: RunFolder, tasks: list[Task], totals: _Totals) -> Job:
-    """Count the trees that are there, which must be those of the first tasks."""
-    if (run.path / "metrics.jsonl").exists() or (run.path / "trees/eval.jsonl").exists():
-        raise InputError(f"{run.path} is not a run of `ramet sample`")
-    job = same_job(job, run, "sample", free=("limit", "range"))
-    for tree in trees_so_far(run, "samples", tasks):
-        totals.add(tree)
-    return job
 
 
 @contextmanager

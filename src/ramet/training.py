@@ -38,7 +38,8 @@ def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any
             if not lost.run:
                 raise
             last, saved = saved, max(checkpoints.stored(lost.run), default=0)
-            if (restarts := restarts * (saved == last) + 1) > job.config.cluster.restarts:
+            restarts = restarts + 1 if saved == last else 1
+            if restarts > job.config.cluster.restarts:
                 raise
             log.warning("%s, so training starts again from step %d.", lost, saved)
             job = replace(job.changed(out=str(lost.run)), resume=True)

@@ -42,7 +42,7 @@ def compare(
         results.append(result | (_against(results[0]["out"], result["out"]) if results else {}))
         gc.collect()  # The last model's memory is held by cycles.
     display.comparison(results)
-    display.say(f"Gained and lost are tasks, against {results[0]['name']}; p is from a sign test.")
+    display.say("Gained and lost are tasks, against model 1; p is from a sign test.")
     summary = results[0] | {"out": str(folder), "models": results}
     text = json.dumps(summary | {"format": FORMAT}, indent=2) + "\n"
     (folder / "summary.json").write_text(text, encoding="utf-8")

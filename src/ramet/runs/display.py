@@ -140,11 +140,12 @@ class Display:
     def comparison(self, results: Sequence[Mapping[str, Any]]) -> None:
         header = ["model", "success", "95% interval", "reward", "tokens", "failed"]
         rows = [
-            [each["name"], percent(each["success"]), _between(each["success_interval"])]
+            [str(n + 1), percent(each["success"]), _between(each["success_interval"])]
             + [f"{each['reward']:.3f}", f"{each['episode_tokens']:.0f}", str(each["failed"])]
             + ([str(each["gained"]), str(each["lost"]), f"{each['p']:.2g}"] if n else [""] * 3)
             for n, each in enumerate(results)
         ]
+        self.say("".join(f"\nmodel {n}: {each['name']}" for n, each in enumerate(results, 1)))
         self._console.print("", table([*header, "gained", "lost", "p"], rows))
 
     def breakdown(self, summaries: Mapping[str, Mapping[str, Any]]) -> None:

@@ -16,6 +16,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ramet.core.threads import Loop
+from ramet.model.load import LOADING
 
 _UNUSUAL = {"temperature": 0.6, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
 
@@ -65,7 +66,8 @@ class Sampler:
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with LOADING:
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def only(body, names):

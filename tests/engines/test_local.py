@@ -174,7 +174,6 @@ def test_samples_follow_their_seeds_and_not_the_order_of_arrival(deterministic):
 
 
 def test_wide_layers_sample_what_the_learner_computes_before_and_after_new_weights():
-    """Only layers this wide take the faster products, and those keep copies of the weights."""
     model = Model(tiny.module(hidden_size=256, intermediate_size=320, initializer_range=0.05))
 
     async def run():

@@ -11,11 +11,9 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ramet.core.sampling import Sampling
-
-_SPAN = 256
+from ramet.model.softmax import SPAN, Softmax
 
 Factors: TypeAlias = Mapping[int, float]
 """On some tokens' probabilities, for one draw. They are not in its `logprob`."""
@@ -41,22 +39,21 @@ def draw(
         logits = logits / params.temperature
     allowed = _allowed(logits, params) if params.restricted else None
     if allowed is not None:
-        logits = logits.masked_fill(~allowed, torch.finfo(logits.dtype).min)
-    logprobs = logits.log_softmax(-1)
-    probs = logprobs.exp()
-    entropies = (-torch.linalg.vecdot(probs, logprobs)).tolist()
+        logits = logits.masked_fill(~allowed, -torch.inf)
+    softmax = Softmax(logits)
+    entropies = softmax.entropies.tolist()
     if not np.isfinite(entropies).all():
         raise FloatingPointError("the model's logits are not finite")
 
     index = torch.tensor(rows, device=logits.device)
-    tokens = logits.argmax(-1)[index] if params.greedy else _invert(probs, index, uniforms)
+    tokens = logits.argmax(-1)[index] if params.greedy else _invert(softmax, index, uniforms)
     for n, factors in shares.items():
-        rest = probs[rows[n]].clone()
-        rest[list(factors)] *= rest.new_tensor(list(factors.values()))
+        rest = logits[rows[n]].clone()
+        rest[list(factors)] += rest.new_tensor(list(factors.values())).log()
         # With nothing left, the plain draw stands, and is a repeat.
-        if rest.sum() > 0:
-            tokens[n] = _invert(rest[None], index.new_zeros(1), [uniforms[n]])[0]
-    chosen = zip(rows, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True)
+        if rest.isfinite().any():
+            tokens[n] = _invert(Softmax(rest[None]), index.new_zeros(1), [uniforms[n]])[0]
+    chosen = zip(rows, tokens.tolist(), softmax.logprobs(index, tokens).tolist(), strict=True)
     candidates = None if allowed is None else [row.nonzero()[:, 0].tolist() for row in allowed]
     return [
         Draw(token, logprob, entropies[row], candidates[row] if candidates else None)
@@ -89,18 +86,19 @@ def _allowed(logits: Tensor, params: Sampling) -> Tensor:
     return torch.zeros_like(logits, dtype=torch.bool).scatter_(-1, top.indices, keep)
 
 
-def _invert(probs: Tensor, index: Tensor, uniforms: list[float]) -> Tensor:
+def _invert(softmax: Softmax, index: Tensor, uniforms: list[float]) -> Tensor:
     """Find the span of the vocabulary first, then the token in it.
 
     That is quicker than one long cumulative sum, and loses no rare token to float32 rounding.
     """
-    if padding := -probs.shape[-1] % _SPAN:
-        probs = F.pad(probs, (0, padding))
-    spans = probs.unflatten(-1, (-1, _SPAN))
-    span, rest = _search(spans.sum(-1)[index], np.array(uniforms))
-    first = torch.from_numpy(span).to(probs.device)
-    offset, _ = _search(spans[index, first], rest)
-    return first * _SPAN + torch.from_numpy(offset).to(probs.device)
+    logits = softmax.logits
+    span, rest = _search(softmax.masses[index], np.array(uniforms))
+    tokens = torch.from_numpy(span[:, None] * SPAN + np.arange(SPAN)).to(logits.device)
+    within = logits[index[:, None], tokens.clamp(max=logits.shape[-1] - 1)]
+    offset, _ = _search(
+        within.masked_fill_(tokens >= logits.shape[-1], -torch.inf).softmax(-1), rest
+    )
+    return torch.from_numpy(span * SPAN + offset).to(logits.device)
 
 
 def _search(masses: Tensor, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -134,7 +134,6 @@ class LocalEngine:
             if weights is not None:
                 self._take(weights)
             self.runner.clear()
-            self.model.products.forget()
             self.version = version
 
     @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ramet.learn.batch import Sample
+from ramet.model.softmax import Softmax
 from ramet.model.trie import TokenTrie
 
 
@@ -53,15 +54,15 @@ class _Picked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        logprobs = logits.log_softmax(-1)
-        ctx.save_for_backward(logprobs, rows, tokens)
-        return logprobs[rows, tokens]
+        ctx.softmax, ctx.picks = Softmax(logits.detach()), (rows, tokens)
+        return ctx.softmax.logprobs(rows, tokens)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        logprobs, rows, tokens = ctx.saved_tensors
-        weights = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
-        result = logprobs.exp_().mul_(-weights[:, None])
+        softmax, (rows, tokens) = vars(ctx).pop("softmax"), ctx.picks
+        result = softmax.scaled(
+            -gradient.new_zeros(len(softmax.logits)).index_add_(0, rows, gradient)
+        )
         return result.index_put_((rows, tokens), gradient, accumulate=True), None, None
 
 

@@ -6,6 +6,7 @@ registered with transformers, and runs inside the stock model classes.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,8 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from ramet.model.flex import FlexPlan
+from ramet.model.kernels.attention import Lanes
+from ramet.model.kernels.build import Kernels, kernels_for
 from ramet.model.trie import Ids, TokenTrie
 
 NAME = "ramet_tree"
@@ -72,10 +75,28 @@ class TreePlan:
         self.layers_seen = 0
         self.slots = torch.from_numpy(trie.values[nodes]).to(device)
         self.flex = FlexPlan(trie, nodes, device) if flex else None
-        if not flex:
-            self._cut(trie, nodes, device)
+        self._trie, self._nodes, self._device = trie, nodes, device
+        self._lanes: dict[tuple[int, int | None], Lanes] = {}
 
-    def _cut(self, trie: TokenTrie, nodes: Ids, device: torch.device) -> None:
+    def lanes(self, kernels: Kernels, group: int, window: int | None) -> Lanes:
+        """Blocks for the compiled kernel, which takes as many queries as a vector has lanes."""
+        if (group, window) not in self._lanes:
+            trie, queries = self._trie, np.repeat(self._nodes, group)[:, None]
+            blocks = []
+            for start in range(0, len(queries), kernels.lanes):
+                block = queries[start : start + kernels.lanes]
+                keys = _keys_of(trie, block[0, 0], block[-1, 0])
+                visible = self._visible(trie, block, keys)
+                if window is not None:
+                    visible &= trie.depth[keys] > trie.depth[block] - window
+                blocks.append((trie.values[keys], visible))
+            self._lanes[group, window] = Lanes(kernels, blocks)
+        return self._lanes[group, window]
+
+    @cached_property
+    def blocks(self) -> tuple[list[_Bucket], Tensor]:
+        """Blocks for torch's own operators, and the place of each row among them."""
+        trie, nodes, device = self._trie, self._nodes, self._device
         location = trie.values
         size = min(_BLOCK_SIZES, key=lambda size: _cost(trie, nodes, size))
         size = min(size, len(nodes))
@@ -86,7 +107,7 @@ class TreePlan:
         keys = [_keys_of(trie, block[0], block[-1]) for block in nodes[rows]]
         groups = _group_by_width([len(block) for block in keys], size)
 
-        self.buckets = []
+        buckets = []
         for group in groups:
             padded = np.zeros((len(group), len(keys[group[0]])), np.int64)
             real = np.zeros(padded.shape, bool)
@@ -95,10 +116,10 @@ class TreePlan:
             queries = nodes[rows[group]]
             visible = self._visible(trie, queries[:, :, None], padded[:, None]) & real[:, None]
             arrays = rows[group], location[padded], visible, trie.depth[queries], trie.depth[padded]
-            self.buckets.append(_Bucket(*(torch.from_numpy(a).to(device) for a in arrays)))
+            buckets.append(_Bucket(*(torch.from_numpy(a).to(device) for a in arrays)))
 
         place = np.argsort(np.concatenate(groups))[:, None] * size + np.arange(size)
-        self.unsort = torch.from_numpy(place.ravel()[: len(nodes)]).to(device)
+        return buckets, torch.from_numpy(place.ravel()[: len(nodes)]).to(device)
 
     @staticmethod
     def _visible(trie: TokenTrie, query: Ids, key: Ids) -> Any:
@@ -146,32 +167,52 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """transformers' attention signature: [1, heads, rows, dim] in, [1, rows, heads, dim] out."""
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    key, value = tree_plan.store.write(module.layer_idx, tree_plan.slots, key, value)
-    tree_plan.layers_seen += 1
-    if sliding_window:
-        tree_plan.windows_seen.add(sliding_window)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    out = attend(
+        tree_plan, module.layer_idx, query, key, value, scale, sliding_window, softcap, s_aux
+    )
+    return out[None], None
+
+
+def attend(
+    plan: TreePlan,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """[rows, heads, dim] in and out."""
+    key, value = plan.store.write(layer, plan.slots, key, value)
+    plan.layers_seen += 1
+    if window := window or None:
+        plan.windows_seen.add(window)
 
     heads, kv_heads = query.shape[1], key.shape[1]
-    group = heads // kv_heads
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if tree_plan.flex:
-        assert s_aux is None, "FlexAttention is not given attention sinks"
-        return tree_plan.flex.attend(query, key, value, scale, sliding_window, softcap)[None], None
-    outputs = []
-    for bucket in tree_plan.buckets:
+    group, usual = heads // kv_heads, softcap is None and sinks is None
+    if plan.flex:
+        assert sinks is None, "FlexAttention is not given attention sinks"
+        return plan.flex.attend(query, key, value, scale, window, softcap)
+    if usual and key.shape == value.shape and (kernels := kernels_for(query, key, value)):
+        return plan.lanes(kernels, group, window).attend(query, key, value, scale)
+    outputs, (buckets, unsort) = [], plan.blocks
+    for bucket in buckets:
         blocks, size = bucket.rows.shape
         # The query heads of one KV head become extra rows, so its keys are never repeated.
         q = _gather(query, bucket.rows).reshape(blocks, kv_heads, group * size, -1)
         k, v = _gather(key, bucket.keys), _gather(value, bucket.keys)
-        bias = bucket.bias(group, sliding_window or None, q.dtype)
-        if softcap is None and s_aux is None and not _products_are_faster(k):
+        bias = bucket.bias(group, window, q.dtype)
+        if usual and not _products_are_faster(k):
             out = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=scale)
         else:
-            out = _plain_attention(q, k, v, bias, scale, softcap, s_aux)
+            out = _plain_attention(q, k, v, bias, scale, softcap, sinks)
         out = out.unflatten(2, (group, size)).permute(0, 3, 1, 2, 4)
         outputs.append(out.reshape(blocks * size, heads, -1))
     merged = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return merged.index_select(0, tree_plan.unsort)[None], None
+    return merged.index_select(0, unsort)
 
 
 def _gather(states: Tensor, index: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Loading a model's parts from a folder or the Hub. No pickle, and no code unless asked."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,9 @@ from ramet.model.hardware import keep_freed_memory, pick_device, pick_dtype
 from ramet.model.lora import Lora, add_adapter, check_targets, load_adapter
 from ramet.model.model import Model
 from ramet.model.source import Source
+
+LOADING = threading.Lock()
+"""transformers patches its own classes while it loads. Two loads at once leave them patched."""
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -94,7 +98,8 @@ def _config(source: Source) -> Any:
 def load_part(loader: Callable[..., Any], source: Source, name: str = "", **options: Any) -> Any:
     name = name or source.base
     try:
-        return loader(name, trust_remote_code=source.trust_remote_code, **options)
+        with LOADING:
+            return loader(name, trust_remote_code=source.trust_remote_code, **options)
     except Exception as error:
         label = f"{source.flag} {source.base}"
         if "trust_remote_code" in str(error) and not source.trust_remote_code:

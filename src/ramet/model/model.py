@@ -13,8 +13,9 @@ from ramet.core.errors import describe
 from ramet.model import attention
 from ramet.model.attention import KeyStore, TreePlan
 from ramet.model.flex import BLOCK
+from ramet.model.fused import fuse_layers
 from ramet.model.norms import fuse_norms
-from ramet.model.products import Products
+from ramet.model.products import quicken_products
 from ramet.model.trie import Ids, TokenTrie
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,8 @@ class Model:
 
     def _prepare(self) -> None:
         fuse_norms(self.module)
-        self.products = Products(self.module)
+        fuse_layers(self.module)
+        quicken_products(self.module)
 
     def _call(self, forward: Callable[[], Tensor]) -> Tensor:
         """Every pass over the layers goes through here."""

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ramet.model.kernels.build import kernels_for
+from ramet.model.kernels.rows import Normalize
+
 
 def fuse_norms(module: nn.Module) -> None:
     """Replace the forward pass of each norm that is seen to compute the usual formula."""
@@ -20,6 +23,8 @@ def fuse_norms(module: nn.Module) -> None:
 
 
 def _normalize(layer: Any, eps: float, states: Tensor) -> Tensor:
+    if kernels := kernels_for(states, layer.weight):
+        return Normalize.run(kernels, states, layer.weight, float(eps))
     if torch.is_grad_enabled():
         return _RMSNorm.apply(states, layer.weight, eps)
     return _unit(states, eps)[0].mul_(layer.weight)

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ramet.model.fused import fuse_layers
 from ramet.model.hardware import return_freed_memory
 from ramet.model.load import load_weights, with_adapter
 from ramet.model.lora import Lora
@@ -64,6 +65,7 @@ class ShardedModel(Model):
 
     def _prepare(self) -> None:
         fuse_norms(self.module)
+        fuse_layers(self.module)
         self.device = self._target
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         formats = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)

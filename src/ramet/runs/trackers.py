@@ -78,7 +78,7 @@ class _Wandb:
             name=os.environ.get("WANDB_NAME", run.name),
             id=hashlib.sha256(repr((run.resolve(), born)).encode()).hexdigest()[:16],
             resume="allow" if step else None,
-            dir=run,
+            dir=run.resolve(),  # Its service keeps the working folder of the first run.
             config=dict(settings),
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True, login_timeout=1),

@@ -1,0 +1,77 @@
+"""The compiled attention, with its gradient."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ramet.model.kernels.build import Kernels
+from ramet.model.trie import Ids
+
+_MOST_PARTS = 4
+"""Each part of the backward pass has its own copy of the keys' gradient."""
+
+
+class _Plan(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("starts", "slots", "seen_by")),
+        *((name, ctypes.c_long) for name in ("rows", "kv_heads", "group", "dim")),
+        ("scale", ctypes.c_float),
+    )
+
+
+class Lanes:
+    """Each of `blocks` is the slots of some keys, and [lanes, keys] for which query sees which."""
+
+    def __init__(self, kernels: Kernels, blocks: list[tuple[Ids, NDArray[np.bool_]]]) -> None:
+        self.kernels = kernels
+        bits = (1 << np.arange(kernels.lanes, dtype=np.int32))[:, None]
+        slots, seen_by = [], []
+        for keys, visible in blocks:
+            lanes = (visible * bits[: len(visible)]).sum(0, dtype=np.int32)
+            slots.append(keys[lanes > 0].astype(np.int32))
+            seen_by.append(lanes[lanes > 0])
+        starts = np.cumsum([0, *map(len, slots)], dtype=np.int32)
+        self._arrays = starts, np.concatenate(slots), np.concatenate(seen_by)
+        self._pointers = [array.ctypes.data for array in self._arrays]
+        self._slots = int(self._arrays[1].max()) + 1
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Queries are [rows, heads, dim], and keys and values [slots, kv_heads, dim]."""
+        rows, heads, dim = query.shape
+        if len(key) < self._slots or key.shape[2] != dim:
+            raise ValueError(f"keys of shape {list(key.shape)} do not fit the queries")
+        plan = _Plan(*self._pointers, rows, key.shape[1], heads // key.shape[1], dim, scale)
+        states = query.contiguous(), key.contiguous(), value.contiguous()
+        if torch.is_grad_enabled():
+            return _Attend.apply(self, plan, *states)
+        return _forward(self.kernels, plan, *states)[0]
+
+
+def _forward(kernels: Kernels, plan: _Plan, query: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+    out, normalizers = torch.empty_like(query), torch.empty(query.shape[:2], dtype=torch.float32)
+    kernels("attend", out, normalizers, query, *rest, plan)
+    return out, normalizers
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lanes: Lanes, plan: _Plan, *states: Tensor) -> Tensor:
+        out, normalizers = _forward(lanes.kernels, plan, *states)
+        ctx.lanes, ctx.plan = lanes, plan
+        ctx.save_for_backward(out, normalizers, *states)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, saved = ctx.lanes.kernels, ctx.saved_tensors
+        parts, (slots, heads, dim) = min(torch.get_num_threads(), _MOST_PARTS), saved[-1].shape
+        queries = torch.empty_like(saved[0])
+        sums = torch.zeros(2, parts, slots, heads, kernels("padded_dim", dim), dtype=torch.float32)
+        kernels(
+            "attend_back", queries, *sums, gradient.contiguous(), *saved, ctx.plan, parts, slots
+        )
+        return None, None, queries, *sums[..., :dim].sum(1).to(queries.dtype)

@@ -1,0 +1,93 @@
+// What the kernels share: the widest vector of floats that the processor has, and sums over it.
+// Tensors hold `real`s, which are float32 or bfloat16. All arithmetic is in float32.
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+
+#ifdef BFLOAT16
+typedef uint16_t real;
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+INLINE vec load(const real *from) {
+    return (vec)(__builtin_convertvector(*(const halves *)from, words) << 16);
+}
+
+// Rounds to the nearest, and ties to even. A NaN stays one.
+INLINE void store(real *to, vec x) {
+    words bits = (words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    *(halves *)to = __builtin_convertvector(rounded | (words)(x != x), halves);
+}
+#else
+typedef float real;
+
+INLINE vec load(const real *from) { return *(const vec *)from; }
+INLINE void store(real *to, vec x) { *(vec *)to = x; }
+#endif
+
+// The last vector of a row may be short: `left` numbers remain, and the other lanes read as 0.
+INLINE vec load_some(const real *from, long left) {
+    if (left >= LANES) return load(from);
+    real whole[LANES] = {0};
+    return load(memcpy(whole, from, left * sizeof(real)));
+}
+
+INLINE void store_some(real *to, vec x, long left) {
+    real whole[LANES];
+    if (left >= LANES) store(to, x);
+    else store(whole, x), memcpy(to, whole, left * sizeof(real));
+}
+
+INLINE vec all(float x) { return x - (vec){0}; }
+INLINE vec where(ints mask, vec a, vec b) { return (vec)(((ints)a & mask) | ((ints)b & ~mask)); }
+INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+
+INLINE float sum(vec x) {
+    float total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += x[lane];
+    return total;
+}
+
+// e^x as 2^n e^r, with Taylor's series for |r| <= ln(2) / 2. It is within two units of the last
+// place. Below -64 it gives 0, since products of smaller numbers become denormal, and slow.
+INLINE vec exponential(vec x) {
+    const float rounder = 0x1.8p23f, ln2_high = 0x1.62ep-1f, ln2_low = M_LN2 - 0x1.62ep-1;
+    x = where(x > 88.0f, all(88), x);
+    vec shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
+    vec r = x - n * ln2_high - n * ln2_low;
+    vec series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+    series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * series)));
+    return where(x < -64.0f, all(0), series * (vec)(((ints)shifted + 127) << 23));
+}
+
+// Swaps rows and columns of a square, by interleaving its halves once for each bit of an index.
+INLINE void transpose(vec rows[LANES]) {
+    ints low;
+    for (int lane = 0; lane < LANES; lane++) low[lane] = lane / 2 + lane % 2 * LANES;
+    for (int bit = 1; bit < LANES; bit *= 2) {
+        vec mixed[LANES];
+        for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = __builtin_shuffle(rows[i], rows[i + LANES / 2], low);
+            mixed[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + LANES / 2], low + LANES / 2);
+        }
+        for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
+}
+
+INLINE vec *vectors(long count) { return aligned_alloc(sizeof(vec), (count + 1) * sizeof(vec)); }

@@ -1,0 +1,165 @@
+"""The C kernels against torch's operators in float64, for each width of vector and each format."""
+
+import logging
+import platform
+import shutil
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from ramet.model.attention import TreePlan
+from ramet.model.kernels import build
+from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU
+from ramet.model.products import quicken_products
+from ramet.model.softmax import Softmax
+from ramet.model.trie import TokenTrie
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("gcc"), reason="the kernels need GCC on Linux"
+)
+MACHINES = ["native"]
+if platform.machine() == "x86_64" and "avx2" in Path("/proc/cpuinfo").read_text():
+    MACHINES += ["haswell", "x86-64"]
+compiled = cache(lambda *flags: build.build(["gcc", *flags]))
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield request.param
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=MACHINES)
+def kernels(request, dtype):
+    return compiled(f"-march={request.param}", *["-DBFLOAT16"] * (dtype == torch.bfloat16))
+
+
+def assert_same_with_gradients(ours, formula, *inputs):
+    narrow = [x.clone().requires_grad_() for x in inputs]
+    wide = [x.double().requires_grad_() for x in inputs]
+    found, expected = ours(*narrow), formula(*wide)
+    found.backward(gradient := torch.randn_like(found))
+    expected.backward(gradient.double())
+    with torch.inference_mode():
+        assert torch.equal(ours(*inputs), found)
+    tolerance = 3e-6 if found.dtype == torch.float32 else 2e-2
+    for a, b in [(found, expected), *((a.grad, b.grad) for a, b in zip(narrow, wide, strict=True))]:
+        assert a.dtype == inputs[0].dtype and (a - b).abs().max() <= tolerance * b.abs().max()
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (1, 7, 37), (300, 64)])
+def test_the_norm_and_the_activation(kernels, dtype, shape):
+    a, b = (3 * torch.randn(2, *shape)).to(dtype)
+    assert_same_with_gradients(
+        lambda x, weight: Normalize.run(kernels, x, weight, 0.1),
+        lambda x, weight: weight * x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt(),
+        a,
+        torch.randn(shape[-1]).to(dtype),
+    )
+    a.view(-1)[:2] = torch.tensor([-200, 100])
+    assert_same_with_gradients(
+        lambda gate, up: SwiGLU.run(kernels, gate, up), lambda gate, up: F.silu(gate) * up, a, b
+    )
+
+
+@pytest.mark.parametrize("dim", [2, 40, 64])
+def test_the_rotary_embedding(kernels, dtype, dim):
+    angles = (7 * torch.rand(1, 90, dim // 2)).repeat(1, 1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+
+    def turned(x):
+        both = torch.complex(*x.chunk(2, -1))
+        both = both * torch.complex(cos.double(), sin.double())[0, :, None, : dim // 2]
+        return torch.cat([both.real, both.imag], -1)
+
+    states = torch.randn(90, 3, dim).to(dtype)
+    assert_same_with_gradients(lambda x: Rotate.run(kernels, x, cos, sin), turned, states)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_sees_the_ancestors_of_any_rows_in_any_slots(kernels, dtype, seed):
+    rng = np.random.default_rng(seed)
+    paths = [rng.integers(9, size=rng.integers(2, 90))]
+    for _ in range(seed):
+        stem = paths[rng.integers(len(paths))][: rng.integers(90)]
+        paths.append(np.concatenate([stem, rng.integers(9, size=rng.integers(1, 40))]))
+    trie = TokenTrie.merge(paths)
+    slots = rng.permutation(len(trie) + 5)[: len(trie)]
+    nodes = np.union1d(np.flatnonzero(rng.random(len(trie)) < [1, 0.1][seed % 2]), [1])
+    group, dim, window = [1, 3, 20][seed % 3], [4, 20, 64, 80][seed % 4], [None, 7][seed > 8]
+    visible = np.zeros((len(trie), len(trie) + 5), bool)
+    for path in trie.paths:
+        for depth, node in enumerate(path):
+            visible[node, slots[path[max(0, depth + 1 - (window or 999)) : depth + 1]]] = True
+
+    def dense(q, k, v):
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        scores = 0.3 * torch.einsum("qhd,khd->hqk", q, k)
+        weights = scores.masked_fill(torch.tensor(~visible[nodes]), -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, v)
+
+    plan = TreePlan(trie.holding(slots), nodes, torch.device("cpu"), None)
+    assert_same_with_gradients(
+        lambda q, k, v: plan.lanes(kernels, group, window).attend(q, k, v, 0.3),
+        dense,
+        torch.randn(len(nodes), 2 * group, dim).to(dtype),
+        *torch.randn(2, len(trie) + 5, 2, dim).to(dtype),
+    )
+
+
+@pytest.mark.parametrize("machine", [*MACHINES, None])
+@pytest.mark.parametrize("width", [1, 5, 256, 49_157])
+def test_the_softmax(machine, width, monkeypatch):
+    monkeypatch.setattr(build, "load", lambda dtype: machine and compiled(f"-march={machine}"))
+    logits = (
+        torch.randn(4, width, generator=torch.manual_seed(0)) * torch.tensor([[0], [1], [9], [40]])
+        - 100
+    )
+    logits[:, 1::3] = -torch.inf
+    found, probabilities = Softmax(logits), logits.double().softmax(-1)
+    rows, tokens = probabilities.nonzero().T
+    close = {"rtol": 1e-5, "atol": 2e-6, "check_dtype": False}
+    torch.testing.assert_close(
+        found.logprobs(rows, tokens), probabilities[rows, tokens].log(), **close
+    )
+    torch.testing.assert_close(found.entropies, torch.special.entr(probabilities).sum(-1), **close)
+    torch.testing.assert_close(found.scaled(torch.full([4], -2.0)), -2 * probabilities, **close)
+    spans = torch.stack([span.sum(-1) for span in probabilities.split(256, -1)], -1)
+    torch.testing.assert_close(F.normalize(found.masses, 1), spans, **close)
+    logits[0, 0], logits[1, -1] = torch.inf, torch.nan
+    assert Softmax(logits).entropies.isfinite().tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("rows", [1, 2, 16, 17, 48, 64, 100, 160, 161])
+def test_a_linear_layer_in_decoding(machine, rows, monkeypatch):
+    monkeypatch.setattr(build, "load", lambda dtype: compiled(f"-march={machine}"))
+    for layer in (torch.nn.Linear(48, 80), torch.nn.Linear(16, 16, False), torch.nn.Linear(7, 16)):
+        expected = layer(states := torch.randn(1, rows, layer.in_features))
+        quicken_products(layer)
+        with torch.inference_mode():
+            torch.testing.assert_close(layer(states), expected)
+
+
+def test_a_nan_is_not_lost_and_rounding_is_torchs(kernels, dtype):
+    gate, up = torch.full([2, 999], 48.0, dtype=dtype), torch.randn(2, 999).to(dtype)
+    gate[1] = torch.nan
+    found = SwiGLU.run(kernels, gate, up)
+    assert torch.equal(found[0], 48 * up[0]) and found[1].isnan().all()
+
+
+def test_a_compiler_that_fails_costs_one_notice(tmp_path, monkeypatch, caplog):
+    (tmp_path / "gcc").write_text("#!/bin/sh\necho no OpenMP here >&2; exit 1")
+    (tmp_path / "gcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with caplog.at_level(logging.WARNING, "ramet"):
+        assert build.load.__wrapped__(torch.float32) is None
+    assert "no OpenMP here" in caplog.text and len(caplog.records) == 1

@@ -23,7 +23,7 @@ def main() -> None:
     def generate(rows: list[list[int]]) -> list[list[int]]:
         ids = torch.tensor(rows, device=device)
         seen = torch.ones_like(ids)
-        output = model.generate(ids, attention_mask=seen, past_key_values=caches[0], **settings)
+        output = model.generate(ids, attention_mask=seen, cache=caches[0], **settings)
         return output[:, ids.shape[1] :].tolist()
 
     seconds, sample_seconds = [], []

@@ -12,7 +12,7 @@ from ramet.learn.optimizer import Optimizer
 from ramet.learn.reference import Reference, adapted
 from ramet.learn.schedule import Progress, Schedule
 from ramet.learn.targets import Sampled
-from ramet.model.attention import _Bucket
+from ramet.model.attention import TreePlan
 from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
 from ramet.model.trie import TokenTrie
@@ -153,8 +153,13 @@ def test_the_schedule_warms_up_decays_and_ends_at_its_first_limit():
 
 
 def test_a_path_of_16000_tokens_needs_no_mask_of_its_square(monkeypatch):
-    sizes, bias = [], _Bucket.bias
-    monkeypatch.setattr(_Bucket, "bias", lambda *a: sizes.append(a[0].visible.numel()) or bias(*a))
+    sizes, visible = [], TreePlan._visible
+
+    def measured(trie, query, key):
+        sizes.append((mask := visible(trie, query, key)).size)
+        return mask
+
+    monkeypatch.setattr(TreePlan, "_visible", staticmethod(measured))
     learner = Learner(Model(tiny.module(num_hidden_layers=1)), micro_batch_tokens=500)
     sample = Sample(np.arange(16_000) % tiny.VOCAB, [-3.0] * 4, 1.0)
     learner.backward(Batch([sample], 4), Objective())

@@ -11,7 +11,7 @@ from ramet.viewer.server import viewer
 from ramet.viewer.source import find_runs
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # It keeps an event loop running, which other tests must not meet.
 def runs(tmp_path_factory, model_folder):
     """Real runs on a tiny model: two of training, one in a mix of games, and a search."""
     folder, common = tmp_path_factory.mktemp("runs"), {"model": model_folder, "quiet": True}
@@ -70,7 +70,7 @@ def address():
         yield lambda *paths: stack.enter_context(served(viewer(find_runs(list(paths)))))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # It keeps an event loop running, which other tests must not meet.
 def browser():
     if not (path := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("chromium is not on the PATH")

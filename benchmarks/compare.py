@@ -13,6 +13,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -52,37 +54,33 @@ def learning_flops(tokens: int, sampled: int) -> float:
     return 6.0 * (tokens * layers + sampled * c.vocab_size * c.hidden_size)
 
 
-def run(python: str, peer: str, flags: list[str], env: dict[str, str]) -> dict:
+def measure(peak: Callable, python: str, peer: str, flags: list[str], env: dict) -> dict:
+    """A shared machine's speed drifts, so its peak is taken on both sides of each run."""
     command = [python, str(Path(__file__).with_name(f"run_{peer}.py")), *flags]
     env = os.environ | env | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    before = peak()
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     lines = [line for line in done.stdout.splitlines() if line.startswith('{"peak_bytes"')]
     if not lines:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    found = json.loads(lines[-1])
+    found = json.loads(lines[-1]) | {"flops": (before + peak()) / 2}
     return found | {k: statistics.median(v[1:]) for k, v in found.items() if k.endswith("seconds")}
 
 
-def compare(name: str, args: argparse.Namespace, flags: list[str], peak: float) -> bool:
-    shape, ours = (
-        workload.SHAPES[name],
-        run(sys.executable, "ramet", [name, *flags, f"--steps={1 + max(2, args.repeats)}"], {}),
-    )
+def compare(name: str, args: argparse.Namespace, flags: list[str], run: Callable) -> bool:
+    shape = workload.SHAPES[name]
+    ours = run(sys.executable, "ramet", [name, *flags, f"--steps={1 + max(2, args.repeats)}"], {})
     flags = [name, *flags, f"--steps={1 + args.repeats}"]
 
     def show(label: str, found: dict) -> dict:
         line = f"{name:<11}{label:<27}{found['sample_seconds']:7.1f}"
         if step := found.get("seconds"):
-            tokens, learning = (
-                found.get("tokens", ours["tokens_flat"]),
-                step - found["sample_seconds"],
-            )
-            flops = learning_flops(
-                tokens, shape.tasks * shape.samples * shape.new_tokens * shape.turns
-            )
+            learning = step - found["sample_seconds"]
+            sampled = shape.tasks * shape.samples * shape.new_tokens * shape.turns
+            flops = learning_flops(found.get("tokens", ours["tokens_flat"]), sampled)
             line += f"{learning:8.1f}{step:8.1f}{step / ours['seconds']:7.1f}x"
-            line += f"{flops / learning / peak:9.0%}"
-        print(f"{line:<79}{found['peak_bytes'] / 1e9:6.1f}", flush=True)
+            line += f"{flops / learning / found['flops']:9.0%}"
+        print(f"{line:<79}{found['peak_bytes'] / 1e9:6.1f}{found['flops'] / 1e9:9.0f}", flush=True)
         return found
 
     show(f"ramet (gap {ours['logprob_gap']:.0e})", ours)
@@ -113,17 +111,12 @@ def main() -> int:
 
     dtype = pick_dtype(args.dtype, device := pick_device())
     flags = [f"--dtype={str(dtype).removeprefix('torch.')}", f"--spider={args.spider}"]
-    peak, versions = (
-        peak_flops(dtype, device),
-        (f"{p} {version(p)}" for p in ("torch", "transformers", "trl")),
-    )
-    print(
-        f"{device}, {torch.get_num_threads()} threads, {dtype}, {peak / 1e9:,.0f} GFLOP/s;",
-        *versions,
-    )
-    print(f"{'workload':<38}sample   learn    step  ratio  of peak     GB", flush=True)
+    run = partial(measure, partial(peak_flops, dtype, device))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
+    print(f"{device}, {torch.get_num_threads()} threads, {dtype}; {versions}")
+    print(f"{'workload':<38}sample   learn    step  ratio  of peak     GB  GFLOP/s", flush=True)
     names = [name for name in args.workloads if args.spider or name != "schema"]
-    return int(not all([compare(name, args, flags, peak) for name in names]))  # noqa: C419
+    return int(not all([compare(name, args, flags, run) for name in names]))  # noqa: C419
 
 
 if __name__ == "__main__":

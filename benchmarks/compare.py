@@ -23,6 +23,7 @@ import workload
 from transformers import AutoConfig
 
 from ramet.model.hardware import pick_device, pick_dtype
+from ramet.model.products import linear
 
 # ramet tunes glibc's allocator in this way by itself, so the peers get the same.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
@@ -41,7 +42,7 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
     a, best = torch.randn(size, size, dtype=dtype, device=device), 0.0
     for _ in range(20):
         start = time.perf_counter()
-        float((a @ a)[0, 0])
+        float(linear(a, a)[0, 0])
         best = max(best, 2 * size**3 / (time.perf_counter() - start))
     return best
 
@@ -69,7 +70,7 @@ def measure(peak: Callable, python: str, peer: str, flags: list[str], env: dict)
 
 def compare(name: str, args: argparse.Namespace, flags: list[str], run: Callable) -> bool:
     shape = workload.SHAPES[name]
-    ours = run(sys.executable, "ramet", [name, *flags, f"--steps={1 + max(2, args.repeats)}"], {})
+    ours = run(sys.executable, "ramet", [name, *flags, f"--steps={1 + max(3, args.repeats)}"], {})
     flags = [name, *flags, f"--steps={1 + args.repeats}"]
 
     def show(label: str, found: dict) -> dict:
@@ -101,7 +102,7 @@ def main() -> int:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=workload.SHAPES, default=list(workload.SHAPES))
     add("--peers", nargs="*", choices=["trl", "flat"], default=["trl", "flat"])
-    add("--repeats", type=int, default=2, help="of a step; ramet's has at least 2")
+    add("--repeats", type=int, default=2, help="of a step; ramet's has at least 3")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
     add("--micro-batches", type=int, nargs="+", help="sizes to try for each peer")
     add("--spider", help="Spider's folder, without which `schema` is left out")

@@ -14,7 +14,6 @@ from ramet.learn.objective import Objective, Terms
 from ramet.learn.optimizer import Optimizer
 from ramet.learn.reference import Reference
 from ramet.learn.state import load_state, save_state
-from ramet.model.hardware import usual_micro_batch
 from ramet.model.model import Model
 from ramet.model.source import Source
 from ramet.model.value import Critic
@@ -67,7 +66,7 @@ class Learning(Learner):
         super().__init__(
             model,
             critic,
-            micro_batch_tokens=config.micro_batch_tokens or usual_micro_batch(model.device),
+            micro_batch_tokens=config.micro_batch_tokens or model.usual_micro_batch,
             checkpointing=config.activation_checkpointing,
         )
         self.reference = self.REFERENCE(model.module) if config.kl else None

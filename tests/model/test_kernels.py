@@ -1,5 +1,6 @@
 """The C kernels against torch's operators in float64, for each width of vector and each format."""
 
+import copy
 import logging
 import platform
 import shutil
@@ -12,10 +13,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from ramet.model import products
 from ramet.model.attention import TreePlan
 from ramet.model.kernels import build
 from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU
-from ramet.model.products import quicken_products
 from ramet.model.softmax import Softmax
 from ramet.model.trie import TokenTrie
 
@@ -138,15 +139,28 @@ def test_the_softmax(machine, width, monkeypatch):
     assert Softmax(logits).entropies.isfinite().tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("rows", [1, 2, 16, 17, 48, 64, 100, 160, 161])
-def test_a_linear_layer_in_decoding(machine, rows, monkeypatch):
-    monkeypatch.setattr(build, "load", lambda dtype: compiled(f"-march={machine}"))
-    for layer in (torch.nn.Linear(48, 80), torch.nn.Linear(16, 16, False), torch.nn.Linear(7, 16)):
-        expected = layer(states := torch.randn(1, rows, layer.in_features))
-        quicken_products(layer)
+def test_a_linear_layer_in_decoding(kernels, dtype, rows, monkeypatch):
+    monkeypatch.setattr(build, "load", lambda dtype: kernels)
+    for sizes in ((96, 80), (48, 16), (32, 16, False), (7, 16)):
+        layer = torch.nn.Linear(*sizes, dtype=dtype)
+        states = torch.randn(1, rows, layer.in_features, dtype=dtype)
+        expected = copy.deepcopy(layer).double()(states.double())
+        products.quicken_products(layer)
         with torch.inference_mode():
-            torch.testing.assert_close(layer(states), expected)
+            assert (layer(states) - expected).abs().max() < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("shape", [(1, 5), (1, 300, 48), (3, 2, 17)])
+def test_a_linear_layer_through_onednn(shape, monkeypatch):
+    monkeypatch.setattr(products, "_onednn_pays", lambda: True)
+    torch.manual_seed(0)
+    states, weight, bias = torch.randn(shape), torch.randn(9, shape[-1]), torch.randn(9)
+    assert_same_with_gradients(products.linear, F.linear, states, weight, bias)
+    assert_same_with_gradients(
+        lambda x: products.linear(x, weight), lambda x: x @ weight.double().T, states
+    )
 
 
 def test_a_nan_is_not_lost_and_rounding_is_torchs(kernels, dtype):

@@ -44,10 +44,6 @@ def wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
-def usual_micro_batch(device: torch.device) -> int:
-    return 4096 if device.type == "cuda" else 768
-
-
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks, for the rest of the process.
 

@@ -54,6 +54,14 @@ class Model:
         elif self.device.type == "cuda":
             self.flex = self._flex_agrees()
 
+    @property
+    def usual_micro_batch(self) -> int:
+        """Tokens in a pass. Off a GPU, those whose activations take a gigabyte or two."""
+        if self.device.type == "cuda":
+            return 4096
+        token = self.config.num_hidden_layers * self.width * self.dtype.itemsize
+        return min(max(2**26 // token, 768), 2048)
+
     def plain(self, tokens: Ids) -> Tensor:
         """One row a token, to be given to `logits`, for a model that does not share."""
         states: list[Tensor] = []

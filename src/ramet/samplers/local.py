@@ -8,7 +8,6 @@ from ramet.core.sampling import Sampling
 from ramet.core.task import Task
 from ramet.core.tree import Tree
 from ramet.engines.local import LocalEngine
-from ramet.model.hardware import usual_micro_batch
 from ramet.rollout.policy import Policy
 from ramet.rollout.rules import Rules
 from ramet.samplers.sampler import Sampler, Weights
@@ -28,7 +27,7 @@ class LocalSampler(Sampler):
             self.engine = LocalEngine(
                 self.model,
                 cache_bytes=config.kv_cache_mb * 2**20,
-                batch_tokens=config.micro_batch_tokens or usual_micro_batch(self.model.device),
+                batch_tokens=config.micro_batch_tokens or self.model.usual_micro_batch,
                 deterministic=config.deterministic,
                 executor=self.loop.caller,
             )

@@ -29,6 +29,7 @@ class Kernels:
         self._library = ctypes.CDLL(str(path))
         self.lanes = self("lanes")
         """How many floats a vector holds."""
+        self.has_linear = hasattr(self._library, "linear")
 
     def __call__(self, name: str, *arguments: Any) -> int:
         """Tensors go as pointers. The caller answers for their shapes."""

@@ -1,17 +1,30 @@
-// A few rows times a float32 weight, as in decoding.
+// A few rows times a weight, as in decoding.
 //
 // A BLAS first rearranges the weight, which for few rows takes as long as the product. Here the
 // rows are rearranged instead, one to a lane, and the weight is read once, in the order it lies in.
 
 #include "vectors.h"
 
-#ifndef BFLOAT16
+// A lane holds a `word`: one float32, or two bfloat16s that the processor multiplies as a pair.
+// Without that instruction there is no bfloat16 kernel, nor beside AMX, which torch has use of.
+#if !defined(BFLOAT16) || (defined(__AVX512BF16__) && !defined(__AMX_BF16__))
+typedef float word __attribute__((may_alias));
+
+#ifdef BFLOAT16
+#include <immintrin.h>
+INLINE vec add_product(vec to, word a, vec b) {
+    return _mm512_dpbf16_ps(to, (__m512bh)b, (__m512bh)_mm512_set1_ps(a));
+}
+#else
+INLINE vec add_product(vec to, word a, vec b) { return to + a * b; }
+#endif
+
 #define DOWN MIN(LANES, 8)
 #define WIDEST (LANES == 16 ? 3 : 1)
 
 // sums[across, LANES] = LANES of the weight's rows, times `across` vectors of columns. Meanwhile
 // it asks for the memory from `ahead` on, `pace` bytes at a time.
-INLINE void multiply(vec *sums, const float *weight, const vec *columns, long inputs, int across,
+INLINE void multiply(vec *sums, const word *weight, const vec *columns, long inputs, int across,
                      const char *ahead, long pace) {
     for (int first = 0; first < LANES; first += DOWN, weight += DOWN * inputs) {
         vec held[DOWN][3] = {0};
@@ -20,7 +33,8 @@ INLINE void multiply(vec *sums, const float *weight, const vec *columns, long in
             __builtin_prefetch(ahead, 0, 2);
             for (int i = 0; i < DOWN; i++)
                 for (int a = 0; a < across; a++)
-                    held[i][a] += weight[i * inputs + j] * columns[j * across + a];
+                    held[i][a] =
+                        add_product(held[i][a], weight[i * inputs + j], columns[j * across + a]);
         }
         for (int i = 0; i < DOWN; i++)
             for (int a = 0; a < across; a++) sums[a * LANES + first + i] = held[i][a];
@@ -28,8 +42,8 @@ INLINE void multiply(vec *sums, const float *weight, const vec *columns, long in
 }
 
 // out[rows, outputs] = x[rows, inputs] times the transpose of weight[outputs, inputs].
-// Both of the weight's sizes are multiples of LANES.
-void linear(float *out, const float *x, const float *weight, long rows, long inputs, long outputs) {
+// `inputs` is in words, and both of the weight's sizes are multiples of LANES.
+void linear(real *out, const word *x, const word *weight, long rows, long inputs, long outputs) {
     long count = (rows + LANES - 1) / LANES, groups = (count + WIDEST - 1) / WIDEST;
     vec *columns = vectors(count * inputs);
 #pragma omp parallel
@@ -41,7 +55,7 @@ void linear(float *out, const float *x, const float *weight, long rows, long inp
                 for (long a = 0; a < across; a++) {
                     vec square[LANES];
                     for (long i = 0; i < LANES; i++)
-                        square[i] = load(x + MIN((first + a) * LANES + i, rows - 1) * inputs + j);
+                        square[i] = *(vec *)(x + MIN((first + a) * LANES + i, rows - 1) * inputs + j);
                     transpose(square);
                     for (long i = 0; i < LANES; i++)
                         columns[first * inputs + (j + i) * across + a] = square[i];
@@ -52,10 +66,10 @@ void linear(float *out, const float *x, const float *weight, long rows, long inp
             for (long g = 0; g < groups; g++) {
                 long first = count * g / groups, across = count * (g + 1) / groups - first;
                 const vec *own = columns + first * inputs;
-                const float *w = weight + o * inputs;
+                const word *w = weight + o * inputs;
                 // Each group fetches its share of the next rows, so memory is never idle.
                 const char *ahead = (char *)(w + LANES * inputs + LANES * inputs * g / groups);
-                long pace = (sizeof(float) * DOWN + groups - 1) / groups;
+                long pace = (sizeof(word) * DOWN + groups - 1) / groups;
                 vec sums[3 * LANES];
                 // With constant sizes, the sums stay in registers.
                 if (across == 1) multiply(sums, w, own, inputs, 1, ahead, pace);

@@ -302,7 +302,7 @@ class Config(Section):
     """auto is bfloat16 where the hardware has it."""
     micro_batch_tokens: Count | None = None
     """Trie tokens in one pass. It sets the memory used, and does not change the gradient. By
-    default 4096 with CUDA, and otherwise 768 to 2048 by the model's size."""
+    default 4096 with CUDA, and otherwise 768 to 4096 by the model's size."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, for less memory and a third more work."""
     trust_remote_code: bool = False

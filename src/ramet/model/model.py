@@ -60,7 +60,7 @@ class Model:
         if self.device.type == "cuda":
             return 4096
         token = self.config.num_hidden_layers * self.width * self.dtype.itemsize
-        return min(max(2**26 // token, 768), 2048)
+        return min(max(10**8 // token, 768), 4096)
 
     def plain(self, tokens: Ids) -> Tensor:
         """One row a token, to be given to `logits`, for a model that does not share."""

@@ -5,20 +5,8 @@
 
 #include "vectors.h"
 
-// A lane holds a `word`: one float32, or two bfloat16s that the processor multiplies as a pair.
-// Without that instruction there is no bfloat16 kernel, nor beside AMX, which torch has use of.
-#if !defined(BFLOAT16) || (defined(__AVX512BF16__) && !defined(__AMX_BF16__))
-typedef float word __attribute__((may_alias));
-
-#ifdef BFLOAT16
-#include <immintrin.h>
-INLINE vec add_product(vec to, word a, vec b) {
-    return _mm512_dpbf16_ps(to, (__m512bh)b, (__m512bh)_mm512_set1_ps(a));
-}
-#else
-INLINE vec add_product(vec to, word a, vec b) { return to + a * b; }
-#endif
-
+// In bfloat16, torch is faster unless words are pairs, and also where it has AMX.
+#if !defined(BFLOAT16) || (PACK == 2 && !defined(__AMX_BF16__))
 #define DOWN MIN(LANES, 8)
 #define WIDEST (LANES == 16 ? 3 : 1)
 
@@ -33,8 +21,8 @@ INLINE void multiply(vec *sums, const word *weight, const vec *columns, long inp
             __builtin_prefetch(ahead, 0, 2);
             for (int i = 0; i < DOWN; i++)
                 for (int a = 0; a < across; a++)
-                    held[i][a] =
-                        add_product(held[i][a], weight[i * inputs + j], columns[j * across + a]);
+                    held[i][a] = add_product(held[i][a], all(weight[i * inputs + j]),
+                                             columns[j * across + a]);
         }
         for (int i = 0; i < DOWN; i++)
             for (int a = 0; a < across; a++) sums[a * LANES + first + i] = held[i][a];

@@ -1,5 +1,5 @@
 // What the kernels share: the widest vector of floats that the processor has, and sums over it.
-// Tensors hold `real`s, which are float32 or bfloat16. All arithmetic is in float32.
+// Tensors hold `real`s, which are float32 or bfloat16. All sums are in float32.
 
 #include <math.h>
 #include <stdint.h>
@@ -23,16 +23,16 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 #ifdef BFLOAT16
 typedef uint16_t real;
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t naturals __attribute__((vector_size(4 * LANES)));
 
 INLINE vec load(const real *from) {
-    return (vec)(__builtin_convertvector(*(const halves *)from, words) << 16);
+    return (vec)(__builtin_convertvector(*(const halves *)from, naturals) << 16);
 }
 
 // Rounds to the nearest, and ties to even. A NaN stays one.
 INLINE void store(real *to, vec x) {
-    words bits = (words)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    *(halves *)to = __builtin_convertvector(rounded | (words)(x != x), halves);
+    naturals bits = (naturals)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    *(halves *)to = __builtin_convertvector(rounded | (naturals)(x != x), halves);
 }
 #else
 typedef float real;
@@ -57,6 +57,35 @@ INLINE void store_some(real *to, vec x, long left) {
 INLINE vec all(float x) { return x - (vec){0}; }
 INLINE vec where(ints mask, vec a, vec b) { return (vec)(((ints)a & mask) | ((ints)b & ~mask)); }
 INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+
+// Products take their factors as `word`s of PACK numbers: two bfloat16s where the processor can
+// multiply those as a pair, and otherwise one float32. `load_words` fills a vector with them.
+typedef float word __attribute__((may_alias));
+
+#if defined(BFLOAT16) && defined(__AVX512BF16__)
+#include <immintrin.h>
+#define PACK 2
+
+INLINE vec add_product(vec to, vec a, vec b) {
+    return _mm512_dpbf16_ps(to, (__m512bh)b, (__m512bh)a);
+}
+
+INLINE vec load_words(const real *from, long left) {
+    return (vec)_mm512_maskz_loadu_epi16(left >= 32 ? ~0u : (1u << left) - 1, from);
+}
+
+// A word for each lane, of its number in `a` and its number in `b`.
+INLINE vec pack(vec a, vec b) {
+    ints order;
+    for (int lane = 0; lane < LANES; lane++) order[lane] = lane | (lane + LANES) << 16;
+    return (vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(b, a));
+}
+#else
+#define PACK 1
+
+INLINE vec add_product(vec to, vec a, vec b) { return to + a * b; }
+INLINE vec load_words(const real *from, long left) { return load_some(from, left); }
+#endif
 
 INLINE float sum(vec x) {
     float total = 0;

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ from ramet.model.hardware import pick_device, pick_dtype
 from ramet.model.products import linear
 
 # ramet tunes glibc's allocator in this way by itself, so the peers get the same.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # Left alone, vLLM keeps one of the cores from its threads.
 VLLM = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
@@ -34,7 +35,7 @@ VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 MICRO_BATCH = {"short": 16, "schema": 2, "turns": 8, "no-sharing": 8}
-"""About 3,000 tokens, which was TRL's fastest of those that fit in 16 GB on `short`."""
+"""In episodes: about 3,000 tokens."""
 
 
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
@@ -87,9 +88,10 @@ def compare(name: str, args: argparse.Namespace, flags: list[str], run: Callable
     show(f"ramet (gap {ours['logprob_gap']:.0e})", ours)
     fastest = float("inf")
     for peer in args.peers:
-        for size in args.micro_batches or [MICRO_BATCH[name]]:
-            found = run(sys.executable, peer, [*flags, f"--micro-batch={size}"], KEEP_MEMORY)
-            show(f"{peer}, micro-batch {size}", found)
+        for size, kind in product(args.micro_batches or [MICRO_BATCH[name]], args.attention):
+            own = [f"--micro-batch={size}", f"--attention={kind}"]
+            found = run(sys.executable, peer, [*flags, *own], KEEP_MEMORY)
+            show(f"{peer}, {kind}, {size} at once", found)
             fastest = min(fastest, found["seconds"]) if peer == "trl" else fastest
     for mode in args.vllm_modes if args.vllm else ():
         path = {"PATH": f"{Path(args.vllm).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -105,12 +107,16 @@ def main() -> int:
     add("--repeats", type=int, default=2, help="of a step; ramet's has at least 3")
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
     add("--micro-batches", type=int, nargs="+", help="sizes to try for each peer")
+    add("--attention", nargs="+", choices=["eager", "sdpa"], help="kinds to try for each peer")
     add("--spider", help="Spider's folder, without which `schema` is left out")
     add("--vllm", help="the Python of an environment that has vLLM")
     add("--vllm-modes", nargs="+", choices=["eager", "compiled"], default=["eager", "compiled"])
     args = parser.parse_args()
 
     dtype = pick_dtype(args.dtype, device := pick_device())
+    # On a CPU, torch's fused attention is slow in bfloat16.
+    eager = device.type == "cpu" and dtype == torch.bfloat16
+    args.attention = args.attention or ["eager" if eager else "sdpa"]
     flags = [f"--dtype={str(dtype).removeprefix('torch.')}", f"--spider={args.spider}"]
     run = partial(measure, partial(peak_flops, dtype, device))
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))

@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 def main() -> None:
     args, work = workload.arguments(__doc__)
     shape, device = work.shape, "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=args.dtype).to(device)
+    model = AutoModelForCausalLM.from_pretrained(
+        workload.MODEL, dtype=args.dtype, attn_implementation=args.attention
+    ).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), workload.LEARNING_RATE, fused=True)
     settings = {"min_new_tokens": shape.new_tokens, "max_new_tokens": shape.new_tokens}
     settings |= {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0}

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ramet.model import products
 from ramet.model.attention import TreePlan
 from ramet.model.kernels import build
-from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU
+from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU, accumulate
 from ramet.model.softmax import Softmax
 from ramet.model.trie import TokenTrie
 
@@ -161,6 +161,16 @@ def test_a_linear_layer_through_onednn(shape, monkeypatch):
     assert_same_with_gradients(
         lambda x: products.linear(x, weight), lambda x: x @ weight.double().T, states
     )
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (999, 301)])
+@pytest.mark.parametrize("compiler", [True, False])
+def test_adding_to_float32_totals(kernels, dtype, shape, compiler, monkeypatch):
+    monkeypatch.setattr(build, "load", lambda dtype: kernels if compiler else None)
+    totals, part = torch.randn(shape), torch.randn(shape).to(dtype)
+    expected = totals + part.float()
+    accumulate(totals, part)
+    assert torch.equal(totals, expected)
 
 
 def test_a_nan_is_not_lost_and_rounding_is_torchs(kernels, dtype):

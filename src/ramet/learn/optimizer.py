@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ramet.model.kernels.rows import accumulate
+
 _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
@@ -104,9 +106,5 @@ class Optimizer:
 def _collect(master: Tensor, weight: Tensor) -> None:
     """Move a low-precision gradient to the master's the moment it exists, so none is ever held."""
     assert master.grad is not None and weight.grad is not None
-    # Adding across formats goes through a float32 copy, which stays in the cache if it is small.
-    pieces = 1 + master.numel() // 2**18
-    totals, parts = (torch.atleast_1d(grad).chunk(pieces) for grad in (master.grad, weight.grad))
-    for total, part in zip(totals, parts, strict=True):
-        total += part
+    accumulate(master.grad, weight.grad)
     weight.grad = None

@@ -31,8 +31,10 @@ INLINE void multiply(vec *sums, const void *a, long i_step, long j_step, const v
     vec held[TILE];
     for (int i = 0; i < TILE; i++) held[i] = sums[i];
     for (long j = 0; j < count; j++)
-        for (int i = 0; i < TILE; i++)
-            held[i] = add_product(held[i], all(((word *)a)[i * i_step + j * j_step]), b[j * b_step]);
+        for (int i = 0; i < TILE; i++) {
+            word factor = ((const word *)a)[i * i_step + j * j_step];
+            held[i] = add_product(held[i], all(factor), b[j * b_step]);
+        }
     for (int i = 0; i < TILE; i++) sums[i] = held[i];
 }
 
@@ -82,8 +84,9 @@ static void pack_down(const Block *b, vec *rows, long count) {
 #if PACK == 2
     for (long row = 0; row < count; row += 2, rows += b->span) {
         vec both[b->span];
+        const real *upper = (real *)rows, *lower = (real *)(rows + b->packed);
         for (long s = 0; s < b->span; s++)
-            both[s] = pack(load((real *)rows + s * LANES), load((real *)(rows + b->packed) + s * LANES));
+            both[s] = pack(load(upper + s * LANES), load(lower + s * LANES));
         for (long s = 0; s < b->span; s++) rows[s] = both[s];
     }
 #endif

@@ -42,8 +42,10 @@ void linear(real *out, const word *x, const word *weight, long rows, long inputs
                 long first = count * g / groups, across = count * (g + 1) / groups - first;
                 for (long a = 0; a < across; a++) {
                     vec square[LANES];
-                    for (long i = 0; i < LANES; i++)
-                        square[i] = *(vec *)(x + MIN((first + a) * LANES + i, rows - 1) * inputs + j);
+                    for (long i = 0; i < LANES; i++) {
+                        long row = MIN((first + a) * LANES + i, rows - 1);
+                        square[i] = *(vec *)(x + row * inputs + j);
+                    }
                     transpose(square);
                     for (long i = 0; i < LANES; i++)
                         columns[first * inputs + (j + i) * across + a] = square[i];

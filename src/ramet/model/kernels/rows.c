@@ -3,7 +3,8 @@
 #include "vectors.h"
 
 // Waking the other threads costs more than a small tensor does.
-#define EACH_ROW _Pragma("omp parallel for if (rows * width > 16384)") for (long row = 0; row < rows; row++)
+#define EACH_ROW _Pragma("omp parallel for if (rows * width > 16384)") \
+    for (long row = 0; row < rows; row++)
 #define EACH_VECTOR for (long i = 0; i < width; i += LANES)
 #define AT(tensor) load_some(tensor + row * width + i, width - i)
 #define PUT(tensor, x) store_some(tensor + row * width + i, x, width - i)
@@ -69,4 +70,11 @@ void rotate(real *out, const real *x, const real *cosines, const real *sines, lo
             store_some(out + at + half, b * cosine + a * sine, half - i);
         }
     }
+}
+
+// totals += x, in float32.
+void accumulate(float *totals, const real *x, long count) {
+#pragma omp parallel for if (count > 16384)
+    for (long i = 0; i < count / LANES * LANES; i += LANES) *(vec *)(totals + i) += load(x + i);
+    for (long i = count / LANES * LANES; i < count; i++) totals[i] += load_some(x + i, 1)[0];
 }

@@ -34,8 +34,8 @@ VLLM = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
 }
-MICRO_BATCH = {"short": 16, "schema": 2, "turns": 8, "no-sharing": 8}
-"""In episodes: about 3,000 tokens."""
+MICRO_BATCH = {"short": 16, "schema": 1, "turns": 4, "no-sharing": 8}
+"""In episodes. `--micro-batches` tries others."""
 
 
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:

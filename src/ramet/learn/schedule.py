@@ -47,7 +47,9 @@ class Schedule:
     def ending(self, at: Progress) -> str | None:
         if self._counted(at) >= 1:
             return "finished"
-        return "time limit" if at.seconds + 1.2 * max(at.recent, default=0) > self.seconds else None
+        # Only the latest steps foretell the next: the first few are often far slower.
+        next_step = 1.2 * max(at.recent[-3:], default=0)
+        return "time limit" if at.seconds + next_step > self.seconds else None
 
     def seconds_left(self, at: Progress) -> float:
         if self.ending(at):

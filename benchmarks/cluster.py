@@ -20,6 +20,7 @@ import psutil
 import ramet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHOP = str(Path(__file__).with_name("shop.toml"))
 
 
 async def slow(task: ramet.Task, episode: ramet.Episode) -> float:
@@ -37,7 +38,7 @@ def overlap(out: str) -> None:
     options |= {"add_rewards": {f"{__file__}:slow": 1.0}}
     for staleness in (2, 0):
         # The synchronous run is the quickest that there is: one process, with no weights to send.
-        summary = ramet.train("sql-shop", staleness=staleness, out=f"{out}/{staleness}", **options)
+        summary = ramet.train(SHOP, staleness=staleness, out=f"{out}/{staleness}", **options)
         rate = sum(row["episodes"] for row in rows_of(summary)) / summary["seconds"]
         print(
             f"staleness {staleness}: {summary['steps']} steps, {rate:.2f} episodes/s; "

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 LIMIT = 16e9
+SHOP = str(Path(__file__).with_name("shop.toml"))
 RUNS = {
     "granite-4.0-350m, all weights": "--model ibm-granite/granite-4.0-350m --lr 1e-5",
     "SmolLM2-1.7B, LoRA": "--model HuggingFaceTB/SmolLM2-1.7B-Instruct --lora-rank 16 --lr 1e-4",
@@ -22,8 +23,9 @@ def main() -> int:
     peaks = []
     for label, flags in RUNS.items():
         with tempfile.TemporaryDirectory() as out:
-            line = f"-m ramet train sql-shop {flags} --steps 3 --minutes none --held-out 0"
-            process = subprocess.Popen([sys.executable, *line.split(), "--out", out])
+            line = f"{flags} --steps 3 --minutes none --held-out 0"
+            command = [sys.executable, "-m", "ramet", "train", SHOP, *line.split(), "--out", out]
+            process = subprocess.Popen(command)
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 sys.exit(f"failed: {line}")

@@ -1,13 +1,16 @@
 """Train each algorithm on the shop's SQL task, for the same number of sampled tokens.
 
-All get the `sql-shop` recipe's prompt, reward and learning rate, and only their own preset besides.
+All get `shop.toml`'s prompt, reward and learning rate, and only their own preset besides.
 """
 
 import argparse
 import tempfile
+from pathlib import Path
 
 import ramet
 from ramet.presets import PRESETS
+
+SHOP = str(Path(__file__).with_name("shop.toml"))
 
 
 def main() -> None:
@@ -24,9 +27,7 @@ def main() -> None:
     for name in args.algorithms:
         with tempfile.TemporaryDirectory() as out:
             limits = {"minutes": None, "total_tokens": args.tokens, "keep_checkpoints": 0}
-            run = ramet.train(
-                "sql-shop", algorithm=name, seed=args.seed, out=out, quiet=True, **limits
-            )
+            run = ramet.train(SHOP, algorithm=name, seed=args.seed, out=out, quiet=True, **limits)
         low, high = run["eval_after"]["success_interval"]
         print(
             f"| `{name}` | {run['steps']} | {run['tokens_sampled']:,} "

@@ -1,7 +1,7 @@
 """Time a plain GRPO loop with a row for each episode, and print one JSON object.
 
 It samples with transformers' `generate`, and keeps the cache from turn to turn. It forms logits
-only for sampled tokens, and has a fused optimiser. What ramet gains on it is the tree's doing.
+only for sampled tokens, and has a fused optimiser. ramet adds the tree and its kernels.
 """
 
 import time

@@ -311,6 +311,9 @@ class Config(Section):
     """Most that are played side by side."""
     kv_cache_mb: Count = 2048
     """Most memory for the sampler's keys and values."""
+    reuse_mb: Whole = 2048
+    """On a CPU, most memory for the sampler's products, which the learner then need not form
+    again. It does not change the gradient. 0 turns this off."""
     profile: bool = False
     """Say where a step's time goes."""
     deterministic: bool = False

@@ -76,12 +76,18 @@ class Learning(Learner):
             weight_decay=config.weight_decay,
             max_grad_norm=config.max_grad_norm,
         )
+        # A reference or a critic is compared with the learner's own passes, rounding and all.
+        alone = not (self.reference or critic or config.lora_dropout)
+        once = config.mini_batches * config.update_epochs == 1 and not config.on_ray(training=True)
+        if alone and once and config.reuse_mb and model.device.type == "cpu" and model.shares:
+            model.activations.reserve(model.module, config.reuse_mb * 2**20)
 
     def logprobs(self, samples: list[Sample], *, reference: bool = False) -> Tensor:
         with self.reference.in_place() if reference and self.reference else nullcontext():
             return super().logprobs(samples)
 
     def step(self, rate: float) -> dict[str, float] | None:
+        self.model.activations.forget()
         return self.optimizer.step(rate)
 
     def check_sees(self, folder: Path) -> None:

@@ -71,12 +71,17 @@ class KVCache:
         self._clock += len(path)
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        held = self._layers.get(layer, (key[:0], value[:0]))
-        if len(held[0]) < self._used:
-            size = min(self.capacity, max(4096, 2 * self._used))
-            held = self._layers[layer] = _grown(held[0], size), _grown(held[1], size)
+        held = self.room(layer, key, value)
         held[0].index_copy_(0, slots, key)
         held[1].index_copy_(0, slots, value)
+        return held
+
+    def room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, with a row like these for every slot in use."""
+        held = self._layers.get(layer) or (key[:0], value[:0])
+        if held[0].shape[0] < self._used:
+            size = min(self.capacity, max(4096, 2 * self._used))
+            held = self._layers[layer] = _grown(held[0], size), _grown(held[1], size)
         return held
 
     def _allocate(self) -> int:

@@ -76,9 +76,8 @@ class TrieRunner:
             nodes = np.union1d(np.array(ready, np.int64), nodes[: self.batch_tokens])
 
         slots = trie.values[nodes]
-        with timed(
-            f"sampling: layers, on {'prompts' if len(nodes) > len(streams) else 'new tokens'}"
-        ):
+        kind = "prompts" if len(nodes) > len(streams) else "new tokens"
+        with timed(f"sampling: layers, on {kind}"), self.model.activations.keeping(slots):
             hidden = self.model.extend(self.cache.token[slots], trie, nodes, self.cache)
         self.cache.computed[slots] = True
         self.tokens_computed += len(nodes)
@@ -92,6 +91,8 @@ class TrieRunner:
     def release(self, stream: Stream) -> None:
         self._reserved -= stream.limit - len(stream.path)
         self.cache.release(stream.path)
+        if self.cache.computed[stream.path].all():
+            self.model.activations.name(self.cache.token[stream.path], stream.path)
 
     def clear(self) -> None:
         self.cache.clear()

@@ -67,11 +67,13 @@ class Learner:
         readers: dict[Model, list[_Reader]] = {self.model: [partial(self._policy_loss, terms)]}
         if self.critic:
             readers.setdefault(self.critic.model, []).append(partial(self._value_loss, terms))
+        # A ratio against the learner's own earlier pass needs that pass's rounding.
+        reuse = old is None and now is None
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed)
             for model, own in readers.items():
                 with model.dropout():
-                    self._differentiate(model, batch.samples, own)
+                    self._differentiate(model, batch.samples, own, reuse)
         return terms
 
     def logprobs(self, samples: list[Sample]) -> Tensor:
@@ -98,8 +100,10 @@ class Learner:
     def _logits(self, rows: Tensor, targets: Targets) -> Tensor:
         return targets.as_sampled(self.model.logits(rows))
 
-    def _differentiate(self, model: Model, samples: list[Sample], losses: list[_Reader]) -> None:
-        for run, chunks in self._passes(model, samples):
+    def _differentiate(
+        self, model: Model, samples: list[Sample], losses: list[_Reader], reuse: bool
+    ) -> None:
+        for run, chunks in self._passes(model, samples, reuse):
             # Each chunk of logits is differentiated at once, so that only one is ever held.
             gradient = torch.zeros_like(run.hidden)
             with timed("learning: logits and loss, both ways"):
@@ -120,7 +124,7 @@ class Learner:
         return numbers
 
     def _passes(
-        self, model: Model, samples: list[Sample]
+        self, model: Model, samples: list[Sample], reuse: bool = False
     ) -> Iterator[tuple[Pass, Iterator[Targets]]]:
         budget = self.micro_batch_tokens
         rows = max(_LOGITS_AT_ONCE // model.vocab_size, 128)
@@ -132,7 +136,7 @@ class Learner:
             indices = [own[n] for n in some]
             trie = TokenTrie.merge([inputs[i] for i in indices])
             sampled = Sampled(samples, indices, trie, model.device)
-            for run in passes(model, trie, budget, checkpointing=self.checkpointing):
+            for run in passes(model, trie, budget, checkpointing=self.checkpointing, reuse=reuse):
                 self.tokens_computed += run.tokens_computed
                 yield run, sampled.chunks(run.start, run.start + len(run.hidden), rows)
         model.finish()

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ramet.core.errors import describe
 from ramet.model import attention
+from ramet.model.activations import Activations
 from ramet.model.attention import KeyStore, TreePlan
 from ramet.model.flex import BLOCK
-from ramet.model.fused import fuse_layers
+from ramet.model.fused import fuse_decoding, fuse_layers
 from ramet.model.norms import fuse_norms
 from ramet.model.products import quicken_products
 from ramet.model.trie import Ids, TokenTrie
@@ -41,6 +42,7 @@ class Model:
         """Whether a critic reads the rows of `plain`, which then end with the hidden states."""
         self.kv_bytes = 0
         """The size of one token's keys and values in all layers, measured by the check."""
+        self.activations = Activations()
 
         self._prepare()
         self.shares, self.flex = True, False
@@ -53,6 +55,8 @@ class Model:
             )
         elif self.device.type == "cuda":
             self.flex = self._flex_agrees()
+        else:
+            self._speed_up_decoding()
 
     @property
     def usual_micro_batch(self) -> int:
@@ -134,6 +138,22 @@ class Model:
             lambda: base(input_ids=ids, position_ids=places, use_cache=False, tree_plan=plan)[0]
         ).squeeze(0)
 
+    def _speed_up_decoding(self) -> None:
+        """The compiled layer restates the model's own, so it is kept only if the two agree."""
+        trie = TokenTrie.merge(
+            list(np.random.default_rng(0).integers(self.vocab_size, size=(2, 5)))
+        )
+        nodes = np.arange(len(trie))
+
+        def logits() -> Tensor:
+            return self.logits(self.extend(trie.values, trie.holding(nodes), nodes, _Blank(nodes)))
+
+        with torch.inference_mode():
+            own, undo = logits(), fuse_decoding(self.module, self.activations)
+            if problem := _difference(logits(), own, self.dtype):
+                log.warning("Decoding runs without its compiled layer, with which %s.", problem)
+                undo()
+
     @torch.no_grad()
     def _flex_agrees(self) -> bool:
         """It needs a compiler, and suits only some shapes of heads. The blocks need nothing."""
@@ -191,6 +211,16 @@ class _Sizer:
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         self.bytes += key[0].nbytes + value[0].nbytes
         return key, value
+
+
+class _Blank(_Sizer):
+    """A key store for one pass, which the compiled layer can write to."""
+
+    def __init__(self, nodes: Ids) -> None:
+        self._size = len(nodes)
+
+    def room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        return tuple(like.new_zeros(self._size, *like.shape[1:]) for like in (key, value))
 
 
 def _difference(tree: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:

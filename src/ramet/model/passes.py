@@ -34,9 +34,12 @@ class Pass:
 
 
 def passes(
-    model: Model, trie: TokenTrie, budget: int, *, checkpointing: bool = False
+    model: Model, trie: TokenTrie, budget: int, *, checkpointing: bool = False, reuse: bool = False
 ) -> Iterator[Pass]:
-    """Every node once, at most `budget` at a time. `trie.values` are token ids."""
+    """Every node once, at most `budget` at a time. `trie.values` are token ids.
+
+    With `reuse`, the products that the sampler has kept are not formed again.
+    """
     if not model.shares:
         with _checkpointing(model, checkpointing or len(trie) > budget):
             hidden = model.plain(trie.values)
@@ -44,11 +47,12 @@ def passes(
         return
     runs = _runs(len(trie), budget)
     nodes = np.unique(np.concatenate([trie.ancestors(start) for start, _ in runs]))
-    stems = _Stems(model, trie, nodes, budget)
+    kept = model.activations.rows_of(trie) if reuse else None
+    stems = _Stems(model, trie, nodes, budget, kept)
     for start, stop in reversed(runs):
         reader, own = _Reader(stems, trie.ancestors(start), start, stop), np.arange(start, stop)
         computed = len(own) + (len(nodes) if start == 0 else 0)
-        with _checkpointing(model, checkpointing):
+        with _checkpointing(model, checkpointing), model.activations.recalling(kept, own):
             with timed("learning: layers, forward"):
                 hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
             yield Pass(start, hidden, partial(reader.backward, hidden), computed)
@@ -62,7 +66,9 @@ def _runs(size: int, budget: int) -> list[tuple[int, int]]:
 class _Stems:
     """For each layer, the keys and the values of `nodes`, and the gradient left on them."""
 
-    def __init__(self, model: Model, trie: TokenTrie, nodes: Ids, budget: int) -> None:
+    def __init__(
+        self, model: Model, trie: TokenTrie, nodes: Ids, budget: int, kept: Ids | None
+    ) -> None:
         self.model, self.nodes = model, nodes
         self.states: dict[int, tuple[Tensor, Tensor]] = {}
         self.gradients: dict[int, list[Tensor]] = {}
@@ -70,7 +76,8 @@ class _Stems:
         within = TokenTrie(slots, trie.depth[nodes], np.searchsorted(nodes, trie.end[nodes]), [])
         with torch.no_grad(), timed("learning: shared prefixes, once more"):
             for start, stop in _runs(len(nodes), budget):
-                model.extend(trie.values[nodes[start:stop]], within, slots[start:stop], self)
+                with model.activations.recalling(kept, own := nodes[start:stop]):
+                    model.extend(trie.values[own], within, slots[start:stop], self)
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self.states:

@@ -5,6 +5,7 @@ rearranging the weight. MKL keeps its AVX-512 kernels from AMD's processors, so 
 float32 products go to oneDNN, at twice the speed.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.nn import functional as F
 
 from ramet.model.kernels.build import kernels_for
 
-_FEW_ROWS = 160
+FEW_ROWS = 160
 
 
 def quicken_products(module: nn.Module) -> None:
@@ -27,45 +28,57 @@ def quicken_products(module: nn.Module) -> None:
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through the faster of torch's two libraries."""
-    plain = weight.is_cpu and states.dtype == weight.dtype == torch.float32
-    if plain and states.numel() and _onednn_pays():
-        return (_Product.apply if torch.is_grad_enabled() else _onednn)(states, weight, bias)
+    if weight.is_cpu and states.dtype == weight.dtype == torch.float32 and states.numel():
+        return with_gradient(_onednn if _onednn_pays() else F.linear, states, weight, bias)
     return F.linear(states, weight, bias)
+
+
+def with_gradient(
+    product: Callable[..., Tensor], states: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """`product` gives what `F.linear` would, by any means."""
+    if torch.is_grad_enabled():
+        return _Product.apply(product, states, weight, bias)
+    return product(states, weight, bias)
 
 
 def _forward(layer: nn.Linear, states: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     # Only the sampler runs under inference mode.
     kernels = torch.is_inference_mode_enabled() and kernels_for(states, weight)
-    if kernels and kernels.has_linear and weight.is_contiguous():
-        (outputs, inputs), size = weight.shape, 4 // weight.itemsize
-        rows, words = states.numel() // inputs, inputs // size
-        if (
-            1 < rows <= _FEW_ROWS
-            and inputs % (size * kernels.lanes) == outputs % kernels.lanes == 0
-        ):
+    if kernels and weight.is_contiguous():
+        outputs, inputs = weight.shape
+        rows = states.numel() // inputs
+        if 1 < rows <= FEW_ROWS and kernels.multiplies(inputs, outputs):
             out = states.new_empty((*states.shape[:-1], outputs))
-            kernels("linear", out, states.contiguous(), weight, rows, words, outputs)
+            kernels("linear", out, states.contiguous(), weight, rows, inputs, outputs)
             return out if bias is None else out.add_(bias)
     return linear(states, weight, bias)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, product: Callable[..., Tensor], states: Tensor, weight: Tensor, bias: Any
+    ) -> Tensor:
         # A frozen weight, as under LoRA, needs no record of its input.
-        ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
-        return _onednn(states, weight, bias)
+        ctx.save_for_backward(states if ctx.needs_input_grad[2] else None, weight)
+        ctx.weight = weight
+        return product(states, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        rows = gradient.reshape(-1, len(weight))
-        return (
-            _onednn(gradient, weight.T) if wanted[0] else None,
-            _onednn(rows.T, states.reshape(len(rows), -1).T) if wanted[1] else None,
-            rows.sum(0) if wanted[2] else None,
-        )
+        (states, weight), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        rows, change = gradient.reshape(-1, len(weight)), None
+        if wanted[1]:
+            states = states.reshape(len(rows), -1)
+            if ctx.weight.is_leaf and ctx.weight.grad is not None and not _onednn_pays():
+                # Made apart and then added, it would cross the memory three more times.
+                ctx.weight.grad.addmm_(rows.T, states)
+            else:
+                change = linear(rows.T, states.T)
+        before = linear(gradient, weight.T) if wanted[0] else None
+        return None, before, change, rows.sum(0) if wanted[2] else None
 
 
 def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -87,6 +87,9 @@ class ShardedModel(Model):
         named = self.module.named_parameters()
         self._outer = [name for name, w in named if w.requires_grad and id(w) not in inner]
 
+    def _speed_up_decoding(self) -> None:
+        """It never samples."""
+
     def _read(self, unit: nn.Module) -> list[nn.Parameter]:
         """One unit is whole at a time. What trains is float32, and is its own master."""
         wholes = [weight for weight in unit.parameters() if not hasattr(weight, "placements")]

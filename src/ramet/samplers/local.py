@@ -50,7 +50,11 @@ class LocalSampler(Sampler):
     def for_evaluation(
         self, tasks: list[Task], each: Callable[[Tree], None], done: int = 0
     ) -> None:
-        super().for_evaluation(tasks, each, done)
+        self.model.activations.paused = True
+        try:
+            super().for_evaluation(tasks, each, done)
+        finally:
+            self.model.activations.paused = False
         # A resumed run starts with an empty cache, and what is cached decides a logit's last bits.
         self.loop.run(self.free())
 
@@ -59,4 +63,5 @@ class LocalSampler(Sampler):
 
     def update(self, learner: Weights, version: int) -> None:
         """The learner has changed these very weights."""
+        self.model.activations.forget()
         self.loop.run(self.engine.update(None, version))

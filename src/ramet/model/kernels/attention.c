@@ -3,19 +3,10 @@
 // A block is LANES consecutive queries of one KV head, each in one lane of a vector. Every key on
 // their paths is read once for them all.
 
-#include "vectors.h"
+#include "kernels.h"
 
 #define TILE (8 * PACK)  // Sums that are kept in registers at once.
 #define CHUNK 32         // Keys that are held in the first-level cache at once.
-
-// Queries are [rows, kv_heads, group, dim], and keys and values [slots, kv_heads, dim].
-// Block n has the keys from `starts[n]` to `starts[n + 1]`. A key has a slot, and a bit for each
-// lane that sees it.
-typedef struct {
-    const int32_t *starts, *slots, *seen_by;
-    long rows, kv_heads, group, dim;
-    float scale;
-} Plan;
 
 typedef struct {
     Plan plan;

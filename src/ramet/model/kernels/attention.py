@@ -42,13 +42,19 @@ class Lanes:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Queries are [rows, heads, dim], and keys and values [slots, kv_heads, dim]."""
         rows, heads, dim = query.shape
-        if len(key) < self._slots or key.shape[2] != dim:
+        if key.shape[2] != dim:
             raise ValueError(f"keys of shape {list(key.shape)} do not fit the queries")
-        plan = _Plan(*self._pointers, rows, key.shape[1], heads // key.shape[1], dim, scale)
+        plan = self.plan(rows, heads, key, scale)
         states = query.contiguous(), key.contiguous(), value.contiguous()
         if torch.is_grad_enabled():
             return _Attend.apply(self, plan, *states)
         return _forward(self.kernels, plan, *states)[0]
+
+    def plan(self, rows: int, heads: int, key: Tensor, scale: float) -> _Plan:
+        slots, kv_heads, dim = key.shape
+        if slots < self._slots:
+            raise ValueError(f"{slots} keys are too few for the queries' paths")
+        return _Plan(*self._pointers, rows, kv_heads, heads // kv_heads, dim, scale)
 
 
 def _forward(kernels: Kernels, plan: _Plan, query: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,11 @@ class Kernels:
         self._library = ctypes.CDLL(str(path))
         self.lanes = self("lanes")
         """How many floats a vector holds."""
-        self.has_linear = hasattr(self._library, "linear")
+        self._word = self("word_size") if hasattr(self._library, "linear") else 0
+
+    def multiplies(self, inputs: int, outputs: int) -> bool:
+        """Whether `linear` exists here, and takes a weight of this shape."""
+        return self._word > 0 and inputs % (self._word * self.lanes) == outputs % self.lanes == 0
 
     def __call__(self, name: str, *arguments: Any) -> int:
         """Tensors go as pointers. The caller answers for their shapes."""

@@ -3,35 +3,59 @@
 // A BLAS first rearranges the weight, which for few rows takes as long as the product. Here the
 // rows are rearranged instead, one to a lane, and the weight is read once, in the order it lies in.
 
-#include "vectors.h"
+#include "kernels.h"
 
-// In bfloat16, torch is faster unless words are pairs, and also where it has AMX.
-#if !defined(BFLOAT16) || (PACK == 2 && !defined(__AMX_BF16__))
-#define DOWN MIN(LANES, 8)
-#define WIDEST (LANES == 16 ? 3 : 1)
+#ifdef HAS_LINEAR
+#define WIDEST (LANES == 16 ? 4 : 3)
+#define LINE (64 / sizeof(word))
 
-// sums[across, LANES] = LANES of the weight's rows, times `across` vectors of columns. Meanwhile
-// it asks for the memory from `ahead` on, `pace` bytes at a time.
-INLINE void multiply(vec *sums, const word *weight, const vec *columns, long inputs, int across,
-                     const char *ahead, long pace) {
-    for (int first = 0; first < LANES; first += DOWN, weight += DOWN * inputs) {
-        vec held[DOWN][3] = {0};
-#pragma GCC unroll 2
-        for (long j = 0; j < inputs; j++, ahead += pace) {
-            __builtin_prefetch(ahead, 0, 2);
-            for (int i = 0; i < DOWN; i++)
+// sums[across, LANES] gets `down` of the weight's rows, times `across` vectors of columns.
+// Meanwhile it asks for the memory from `ahead` on, `pace` bytes for each line that it reads.
+INLINE void multiply(vec *sums, const word *weight, const vec *columns, long inputs, int down,
+                     int across, const char *ahead, long pace) {
+    vec held[8][WIDEST] = {0};
+    const word *rows[8];
+    for (int i = 0; i < down; i++) rows[i] = weight + i * inputs;
+    for (long done = 0, step = across == 1 ? 4 : 2; done < inputs; done += step) {
+        for (int line = 0; line * LINE < step * down; line++)
+            __builtin_prefetch(ahead + line * pace, 0, 2);
+        ahead += step * down * pace / LINE;
+        for (int j = 0; j < step; j++, columns += across) {
+            for (int a = 0; across > 1 && a < across; a++)
+                __builtin_prefetch(columns + 8 * across + a);
+#pragma GCC unroll 8
+            for (int i = 0; i < down; i++)
                 for (int a = 0; a < across; a++)
-                    held[i][a] = add_product(held[i][a], all(weight[i * inputs + j]),
-                                             columns[j * across + a]);
+                    held[i][a] = add_product(held[i][a], all(rows[i][j]), columns[a]);
         }
-        for (int i = 0; i < DOWN; i++)
-            for (int a = 0; a < across; a++) sums[a * LANES + first + i] = held[i][a];
+        for (int i = 0; i < down; i++) {
+            rows[i] += step;
+            // GCC would give the rows one index, which makes each product two steps on Intel.
+            if (across == 1) __asm__("" : "+r"(rows[i]));
+        }
     }
+    for (int i = 0; i < down; i++)
+        for (int a = 0; a < across; a++) sums[a * LANES + i] = held[i][a];
 }
 
-// out[rows, outputs] = x[rows, inputs] times the transpose of weight[outputs, inputs].
-// `inputs` is in words, and both of the weight's sizes are multiples of LANES.
-void linear(real *out, const word *x, const word *weight, long rows, long inputs, long outputs) {
+// LANES of the weight's rows, as many at once as leave their sums in registers.
+INLINE void multiply_all(vec *sums, const word *weight, const vec *columns, long inputs, int across,
+                         const char *ahead, long pace) {
+#define FROM(i, down) multiply(sums + i, weight + i * inputs, columns, inputs, down, across, \
+                               ahead + i * inputs * pace / LINE, pace)
+    int down = across == 4 ? 5 : LANES == 16 ? 8 : across > 1 ? 4 : LANES;
+    for (int first = 0; first < (across == 4 ? 10 : LANES); first += down) FROM(first, down);
+    if (across == 4) FROM(10, 6);
+}
+
+long word_size(void) { return PACK; }
+
+// out[rows, outputs] = states[rows, inputs] times the transpose of matrix[outputs, inputs].
+// The weight's rows are whole vectors of words, and their number is a multiple of LANES.
+void linear(real *out, const real *states, const real *matrix, long rows, long inputs,
+            long outputs) {
+    const word *x = (const word *)states, *weight = (const word *)matrix;
+    inputs /= PACK;
     long count = (rows + LANES - 1) / LANES, groups = (count + WIDEST - 1) / WIDEST;
     vec *columns = vectors(count * inputs);
 #pragma omp parallel
@@ -59,12 +83,13 @@ void linear(real *out, const word *x, const word *weight, long rows, long inputs
                 const word *w = weight + o * inputs;
                 // Each group fetches its share of the next rows, so memory is never idle.
                 const char *ahead = (char *)(w + LANES * inputs + LANES * inputs * g / groups);
-                long pace = (sizeof(word) * DOWN + groups - 1) / groups;
-                vec sums[3 * LANES];
-                // With constant sizes, the sums stay in registers.
-                if (across == 1) multiply(sums, w, own, inputs, 1, ahead, pace);
-                else if (across == 2) multiply(sums, w, own, inputs, 2, ahead, pace);
-                else multiply(sums, w, own, inputs, 3, ahead, pace);
+                long pace = (64 + groups - 1) / groups;
+                vec sums[WIDEST * LANES];
+                // Only with constant sizes do the sums stay in registers.
+                if (across == 1) multiply_all(sums, w, own, inputs, 1, ahead, pace);
+                else if (across == 2) multiply_all(sums, w, own, inputs, 2, ahead, pace);
+                else if (across == 3) multiply_all(sums, w, own, inputs, 3, ahead, pace);
+                else multiply_all(sums, w, own, inputs, WIDEST, ahead, pace);
                 for (long a = 0; a < across; a++) transpose(sums + a * LANES);
                 for (long i = 0; i < MIN(across * LANES, rows - first * LANES); i++)
                     store(out + (first * LANES + i) * outputs + o, sums[i]);

@@ -1,6 +1,6 @@
 // Kernels that take a row at a time. Each replaces several of torch's passes over memory by one.
 
-#include "vectors.h"
+#include "kernels.h"
 
 // Waking the other threads costs more than a small tensor does.
 #define EACH_ROW _Pragma("omp parallel for if (rows * width > 16384)") \

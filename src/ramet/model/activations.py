@@ -1,0 +1,121 @@
+"""What the sampler's wide linear layers gave, kept so that the learner need not multiply again.
+
+Until the weights change, the learner's forward pass repeats the sampler's, and that is a quarter
+of a step's products. The learner still runs attention, its output projection, the norms and the
+logits by itself. So a wrong mask, position or token shows in `logprob_gap` as before.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ramet.model.products import linear, with_gradient
+from ramet.model.trie import Ids, TokenTrie
+
+_KEPT = {
+    *("q_proj", "k_proj", "v_proj", "qkv_proj"),
+    *("gate_proj", "up_proj", "gate_up_proj", "down_proj", "input_linear", "output_linear"),
+}
+_ABSENT = -1
+
+
+class Activations:
+    """A table for each layer, filled a row a token until it is full. Empty until `reserve`."""
+
+    def __init__(self) -> None:
+        self.capacity, self.paused = 0, False
+        self._tables: dict[nn.Module, Tensor] = {}
+        self._writing: slice | None = None
+        self._reading: tuple[Tensor, Tensor] | None = None
+        self.forget()
+
+    def reserve(self, module: nn.Module, size: int) -> None:
+        """At most `size` bytes, which take no memory until they are written."""
+        layers = [
+            layer
+            for name, layer in module.named_modules()
+            # An expert sees only some of the rows.
+            if type(layer) is nn.Linear
+            and name.removesuffix(".base_layer").rpartition(".")[2] in _KEPT
+            and "expert" not in name
+        ]
+        token = sum(layer.out_features * layer.weight.itemsize for layer in layers)
+        self.capacity = min(size // token, 2**20) if layers else 0
+        for layer in layers:
+            if layer not in self._tables:
+                layer.forward = partial(self._forward, layer, layer.forward)  # type: ignore[method-assign]
+            self._tables[layer] = layer.weight.new_empty(self.capacity, layer.out_features)
+
+    def forget(self) -> None:
+        """This must follow every change of the weights."""
+        self._used = 0
+        self._by_slot: dict[int, int] = {}
+        self._by_sequence: dict[bytes, Ids] = {}
+
+    @contextmanager
+    def keeping(self, slots: Ids) -> Iterator[None]:
+        """Around the sampler's pass, whose rows go to these slots of its cache."""
+        start, stop = self._used, self._used + len(slots)
+        if self.paused or stop > self.capacity:
+            for slot in slots.tolist() if self._by_slot else ():
+                self._by_slot.pop(slot, None)
+            yield
+            return
+        self._writing = slice(start, stop)
+        try:
+            yield
+        finally:
+            self._writing = None
+        self._used = stop
+        self._by_slot.update(zip(slots.tolist(), range(start, stop), strict=True))
+
+    def room(self, layer: nn.Module) -> Tensor | None:
+        """Where the layer's output in this pass is to be kept, if it is."""
+        table = self._tables.get(layer)
+        return None if self._writing is None or table is None else table[self._writing]
+
+    def name(self, tokens: Ids, slots: Ids) -> None:
+        """The sampler has finished a sequence. Its slots may soon hold others."""
+        if self._by_slot:
+            rows = [self._by_slot.get(slot, _ABSENT) for slot in slots.tolist()]
+            self._by_sequence[tokens.tobytes()] = np.array(rows, np.int64)
+
+    def rows_of(self, trie: TokenTrie) -> Ids:
+        """Each node's row in the tables, for `recalling`. `trie.values` are token ids."""
+        rows = np.full(len(trie), _ABSENT)
+        for path in trie.paths if self._by_sequence else ():
+            if (own := self._by_sequence.get(trie.values[path].tobytes())) is not None:
+                rows[path] = np.maximum(rows[path], own)
+        return rows
+
+    @contextmanager
+    def recalling(self, rows: Ids | None, nodes: Ids) -> Iterator[None]:
+        """Around the learner's pass over `nodes`, both ways, as a layer may be computed twice."""
+        if rows is not None and (kept := rows[nodes] != _ABSENT).any():
+            absent = np.flatnonzero(~kept)
+            self._reading = torch.from_numpy(rows[nodes] * kept), torch.from_numpy(absent)
+        try:
+            yield
+        finally:
+            self._reading = None
+
+    def _forward(self, layer: nn.Linear, own: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if self._reading is None:
+            out = own(states)
+            if (room := self.room(layer)) is not None:
+                room.copy_(out.view(room.shape))
+            return out
+        return with_gradient(partial(self._recall, layer), states, layer.weight, layer.bias)
+
+    def _recall(self, layer: nn.Linear, states: Tensor, *weights: Tensor) -> Tensor:
+        assert self._reading
+        rows, absent = self._reading
+        out = states.new_empty((*states.shape[:-1], layer.out_features))
+        flat = torch.index_select(self._tables[layer], 0, rows, out=out.view(len(rows), -1))
+        if len(absent):
+            flat.index_copy_(0, absent, linear(states.reshape(len(rows), -1)[absent], *weights))
+        return out

@@ -1,0 +1,25 @@
+// The kernels that `layer.c` is made of.
+
+#include "vectors.h"
+
+// Queries are [rows, kv_heads, group, dim], and keys and values [slots, kv_heads, dim].
+// Block n has the keys from `starts[n]` to `starts[n + 1]`. A key has a slot, and a bit for each
+// lane that sees it.
+typedef struct {
+    const int32_t *starts, *slots, *seen_by;
+    long rows, kv_heads, group, dim;
+    float scale;
+} Plan;
+
+void attend(real *out, float *normalizers, const real *q, const real *k, const real *v,
+            const Plan *plan);
+void normalize(real *out, const real *x, const real *weight, long rows, long width, float eps);
+void swiglu(real *out, const real *gate, const real *up, long rows, long width);
+void rotate(real *out, const real *x, const real *cosines, const real *sines, long rows,
+            long width, long dim, float direction);
+
+// In bfloat16, torch is faster unless words are pairs, and also where it has AMX.
+#if !defined(BFLOAT16) || (PACK == 2 && !defined(__AMX_BF16__))
+#define HAS_LINEAR
+void linear(real *out, const real *x, const real *weight, long rows, long inputs, long outputs);
+#endif

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from ramet.model.flex import FlexPlan
-from ramet.model.kernels.attention import Lanes
+from ramet.model.kernels.attention import Lanes, block_size
 from ramet.model.kernels.build import Kernels, kernels_for
 from ramet.model.trie import Ids, TokenTrie
 
@@ -79,19 +79,20 @@ class TreePlan:
         self._lanes: dict[tuple[int, int | None], Lanes] = {}
 
     def lanes(self, kernels: Kernels, group: int, window: int | None) -> Lanes:
-        """Blocks for the compiled kernel, which takes as many queries as a vector has lanes."""
+        """Blocks for the compiled kernel, which takes a query in each lane of its vectors."""
         if (group, window) not in self._lanes:
-            trie, queries = self._trie, np.repeat(self._nodes, group)[:, None]
-            blocks = []
-            for start in range(0, len(queries), kernels.lanes):
-                block = queries[start : start + kernels.lanes]
-                keys = _keys_of(trie, block[0, 0], block[-1, 0])
-                visible = self._visible(trie, block, keys)
-                if window is not None:
-                    visible &= trie.depth[keys] > trie.depth[block] - window
-                blocks.append((trie.values[keys], visible))
-            self._lanes[group, window] = Lanes(kernels, blocks)
+            queries = np.repeat(self._nodes, group)
+            size = block_size(kernels, len(queries))
+            blocks = (self._seen(queries[i : i + size], window) for i in range(0, len(queries), size))
+            self._lanes[group, window] = Lanes(kernels, size, blocks)
         return self._lanes[group, window]
+
+    def _seen(self, queries: Ids, window: int | None) -> tuple[Ids, Any]:
+        trie, keys = self._trie, _keys_of(self._trie, queries[0], queries[-1])
+        visible = self._visible(trie, queries, keys[:, None])
+        if window is not None:
+            visible &= trie.depth[keys, None] > trie.depth[queries] - window
+        return trie.values[keys], visible
 
     @cached_property
     def blocks(self) -> tuple[list[_Bucket], Tensor]:

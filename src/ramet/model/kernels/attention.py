@@ -1,6 +1,7 @@
 """The compiled attention, with its gradient."""
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from ramet.model.kernels.build import Kernels
 from ramet.model.trie import Ids
 
+_MOST_BANDS = 4
 _MOST_PARTS = 4
 """Each part of the backward pass has its own copy of the keys' gradient."""
 
@@ -18,20 +20,32 @@ _MOST_PARTS = 4
 class _Plan(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("starts", "slots", "seen_by")),
-        *((name, ctypes.c_long) for name in ("rows", "kv_heads", "group", "dim")),
+        *((name, ctypes.c_long) for name in ("lanes", "rows", "kv_heads", "group", "dim")),
         ("scale", ctypes.c_float),
     )
 
 
-class Lanes:
-    """Each of `blocks` is the slots of some keys, and [lanes, keys] for which query sees which."""
+def block_size(kernels: Kernels, queries: int) -> int:
+    """Wider blocks read each key for more queries, but there must be enough for all threads."""
+    bands = queries // (kernels.lanes * 2 * torch.get_num_threads())
+    return kernels.lanes * min(max(bands, 1), _MOST_BANDS)
 
-    def __init__(self, kernels: Kernels, blocks: list[tuple[Ids, NDArray[np.bool_]]]) -> None:
-        self.kernels = kernels
-        bits = (1 << np.arange(kernels.lanes, dtype=np.int32))[:, None]
+
+class Lanes:
+    """Each of `blocks` is the slots of some keys, and [keys, lanes] for which query sees which.
+
+    All but the last have `size` lanes.
+    """
+
+    def __init__(
+        self, kernels: Kernels, size: int, blocks: Iterable[tuple[Ids, NDArray[np.bool_]]]
+    ) -> None:
+        self.kernels, self._size = kernels, size
         slots, seen_by = [], []
         for keys, visible in blocks:
-            lanes = (visible * bits[: len(visible)]).sum(0, dtype=np.int32)
+            octets = np.zeros((len(keys), 8), np.uint8)
+            octets[:, : -(-visible.shape[1] // 8)] = np.packbits(visible, 1, bitorder="little")
+            lanes = octets.view("<u8")[:, 0].astype(np.uint64)
             slots.append(keys[lanes > 0].astype(np.int32))
             seen_by.append(lanes[lanes > 0])
         starts = np.cumsum([0, *map(len, slots)], dtype=np.int32)
@@ -54,7 +68,7 @@ class Lanes:
         slots, kv_heads, dim = key.shape
         if slots < self._slots:
             raise ValueError(f"{slots} keys are too few for the queries' paths")
-        return _Plan(*self._pointers, rows, kv_heads, heads // kv_heads, dim, scale)
+        return _Plan(*self._pointers, self._size, rows, kv_heads, heads // kv_heads, dim, scale)
 
 
 def _forward(kernels: Kernels, plan: _Plan, query: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:

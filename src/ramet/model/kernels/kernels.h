@@ -3,11 +3,12 @@
 #include "vectors.h"
 
 // Queries are [rows, kv_heads, group, dim], and keys and values [slots, kv_heads, dim].
-// Block n has the keys from `starts[n]` to `starts[n + 1]`. A key has a slot, and a bit for each
-// lane that sees it.
+// Block n has `lanes` queries of a KV head, and the keys from `starts[n]` to `starts[n + 1]`.
+// A key has a slot, and a bit for each lane that sees it.
 typedef struct {
-    const int32_t *starts, *slots, *seen_by;
-    long rows, kv_heads, group, dim;
+    const int32_t *starts, *slots;
+    const uint64_t *seen_by;
+    long lanes, rows, kv_heads, group, dim;
     float scale;
 } Plan;
 

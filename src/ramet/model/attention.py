@@ -83,7 +83,9 @@ class TreePlan:
         if (group, window) not in self._lanes:
             queries = np.repeat(self._nodes, group)
             size = block_size(kernels, len(queries))
-            blocks = (self._seen(queries[i : i + size], window) for i in range(0, len(queries), size))
+            blocks = (
+                self._seen(queries[i : i + size], window) for i in range(0, len(queries), size)
+            )
             self._lanes[group, window] = Lanes(kernels, size, blocks)
         return self._lanes[group, window]
 

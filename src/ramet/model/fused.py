@@ -8,16 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ramet.model.activations import Activations
 from ramet.model.attention import attend
-from ramet.model.decoding import decode
 from ramet.model.kernels.build import kernels_for
 from ramet.model.kernels.rows import Rotate, SwiGLU
 
-_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Granite")
+FAMILIES = ("Llama", "Qwen2", "Qwen3", "Granite")
 
 
 def fuse_layers(module: nn.Module) -> None:
@@ -26,39 +23,10 @@ def fuse_layers(module: nn.Module) -> None:
         # A model with code of its own may have other classes of these names.
         if not type(layer).__module__.startswith("transformers.models."):
             continue
-        if name.removesuffix("Attention") in _FAMILIES:
+        if name.removesuffix("Attention") in FAMILIES:
             layer.forward = partial(_attention, layer, layer.forward)
-        elif name.removesuffix("MLP") in _FAMILIES and getattr(config, "hidden_act", "") == "silu":
+        elif name.removesuffix("MLP") in FAMILIES and getattr(config, "hidden_act", "") == "silu":
             layer.forward = partial(_mlp, layer)
-
-
-def fuse_decoding(module: nn.Module, kept: Activations) -> Callable[[], None]:
-    """Let the sampler run whole layers in C. Returns a function that undoes this."""
-    layers = {
-        layer: layer.forward
-        for layer in module.modules()
-        if type(layer).__module__.startswith("transformers.models.")
-        and type(layer).__name__.removesuffix("DecoderLayer") in _FAMILIES
-        and getattr(getattr(layer.mlp, "config", None), "hidden_act", "") == "silu"
-    }
-    for layer, own in layers.items():
-        layer.forward = partial(_layer, layer, own, kept)
-
-    def undo() -> None:
-        for layer, own in layers.items():
-            layer.forward = own
-
-    return undo
-
-
-def _layer(
-    layer: Any, own: Callable[..., Any], kept: Activations, *args: Any, **inputs: Any
-) -> Any:
-    if len(args) == 1 and "tree_plan" in inputs and torch.is_inference_mode_enabled():
-        out = decode(layer, args[0], inputs["position_embeddings"], inputs["tree_plan"], kept)
-        if out is not None:
-            return out
-    return own(*args, **inputs)
 
 
 def _mlp(layer: Any, states: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from ramet.core.errors import describe
 from ramet.model import attention
 from ramet.model.activations import Activations
 from ramet.model.attention import KeyStore, TreePlan
+from ramet.model.decoder import Decoder
 from ramet.model.flex import BLOCK
-from ramet.model.fused import fuse_decoding, fuse_layers
+from ramet.model.fused import fuse_layers
 from ramet.model.norms import fuse_norms
-from ramet.model.products import quicken_products
+from ramet.model.products import FEW_ROWS, quicken_products
 from ramet.model.trie import Ids, TokenTrie
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Model:
         self.kv_bytes = 0
         """The size of one token's keys and values in all layers, measured by the check."""
         self.activations = Activations()
+        self.decoder: Decoder | None = None
 
         self._prepare()
         self.shares, self.flex = True, False
@@ -56,7 +58,7 @@ class Model:
         elif self.device.type == "cuda":
             self.flex = self._flex_agrees()
         else:
-            self._speed_up_decoding()
+            self.decoder = self._checked_decoder()
 
     @property
     def usual_micro_batch(self) -> int:
@@ -83,6 +85,9 @@ class Model:
         # Scattered rows, as in decoding, would each leave most of a block of the kernel unused.
         dense = self.flex and len(nodes) >= BLOCK and nodes[-1] - nodes[0] < 2 * len(nodes)
         plan = TreePlan(trie, nodes, self.device, store, bool(dense))
+        # Only the sampler runs under inference mode.
+        if self.decoder and len(nodes) <= FEW_ROWS and torch.is_inference_mode_enabled():
+            return self._decode(self.decoder, tokens, trie.depth[nodes], plan)
         return self._run(tokens, trie.depth[nodes], plan)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -138,21 +143,32 @@ class Model:
             lambda: base(input_ids=ids, position_ids=places, use_cache=False, tree_plan=plan)[0]
         ).squeeze(0)
 
-    def _speed_up_decoding(self) -> None:
-        """The compiled layer restates the model's own, so it is kept only if the two agree."""
+    def _decode(self, decoder: Decoder, tokens: Ids, positions: Ids, plan: TreePlan) -> Tensor:
+        ids, places = self.tensor(tokens)[None], self.tensor(positions)[None]
+        return decoder.run(ids, places, plan, self.activations)
+
+    @torch.no_grad()
+    def _checked_decoder(self) -> Decoder | None:
+        """It restates the model's own layers, so it is used only if the two agree."""
         trie = TokenTrie.merge(
             list(np.random.default_rng(0).integers(self.vocab_size, size=(2, 5)))
         )
         nodes = np.arange(len(trie))
-
-        def logits() -> Tensor:
-            return self.logits(self.extend(trie.values, trie.holding(nodes), nodes, _Blank(nodes)))
-
-        with torch.inference_mode():
-            own, undo = logits(), fuse_decoding(self.module, self.activations)
-            if problem := _difference(logits(), own, self.dtype):
-                log.warning("Decoding runs without its compiled layer, with which %s.", problem)
-                undo()
+        inputs = (
+            trie.values,
+            trie.depth,
+            TreePlan(trie.holding(nodes), nodes, self.device, _Blank(nodes)),
+        )
+        try:
+            if not (decoder := Decoder.of(self.module.base_model)):
+                return None
+            hidden = self._decode(decoder, *inputs), self._run(*inputs)
+            problem = _difference(self.logits(hidden[0]), self.logits(hidden[1]), self.dtype)
+        except Exception as error:
+            problem = describe(error)
+        if problem:
+            log.warning("Sampling is slower, as the compiled decoder failed: %s", problem)
+        return None if problem else decoder
 
     @torch.no_grad()
     def _flex_agrees(self) -> bool:
@@ -219,8 +235,9 @@ class _Blank(_Sizer):
     def __init__(self, nodes: Ids) -> None:
         self._size = len(nodes)
 
-    def room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        return tuple(like.new_zeros(self._size, *like.shape[1:]) for like in (key, value))
+    def room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (like.new_zeros(self._size, *like.shape[1:]) for like in (key, value))
+        return keys, values
 
 
 def _difference(tree: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:

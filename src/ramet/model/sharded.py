@@ -87,7 +87,7 @@ class ShardedModel(Model):
         named = self.module.named_parameters()
         self._outer = [name for name, w in named if w.requires_grad and id(w) not in inner]
 
-    def _speed_up_decoding(self) -> None:
+    def _checked_decoder(self) -> None:
         """It never samples."""
 
     def _read(self, unit: nn.Module) -> list[nn.Parameter]:

@@ -1,4 +1,4 @@
-// The kernels that `layer.c` is made of.
+// The kernels that `decoder.c` is made of.
 
 #include "vectors.h"
 

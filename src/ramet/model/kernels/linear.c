@@ -75,7 +75,7 @@ void linear(real *out, const real *states, const real *matrix, long rows, long i
                         columns[first * inputs + (j + i) * across + a] = square[i];
                 }
             }
-#pragma omp for nowait
+#pragma omp for nowait schedule(guided, 2)
         for (long o = 0; o < outputs; o += LANES)
             for (long g = 0; g < groups; g++) {
                 long first = count * g / groups, across = count * (g + 1) / groups - first;
@@ -85,14 +85,15 @@ void linear(real *out, const real *states, const real *matrix, long rows, long i
                 const char *ahead = (char *)(w + LANES * inputs + LANES * inputs * g / groups);
                 long pace = (64 + groups - 1) / groups;
                 vec sums[WIDEST * LANES];
+                long from = first * LANES, to = MIN(from + across * LANES, rows);
                 // Only with constant sizes do the sums stay in registers.
                 if (across == 1) multiply_all(sums, w, own, inputs, 1, ahead, pace);
                 else if (across == 2) multiply_all(sums, w, own, inputs, 2, ahead, pace);
                 else if (across == 3) multiply_all(sums, w, own, inputs, 3, ahead, pace);
                 else multiply_all(sums, w, own, inputs, WIDEST, ahead, pace);
                 for (long a = 0; a < across; a++) transpose(sums + a * LANES);
-                for (long i = 0; i < MIN(across * LANES, rows - first * LANES); i++)
-                    store(out + (first * LANES + i) * outputs + o, sums[i]);
+                for (long row = from; row < to; row++)
+                    store(out + row * outputs + o, sums[row - from]);
             }
     }
     free(columns);

@@ -148,6 +148,8 @@ def test_the_schedule_warms_up_decays_and_ends_at_its_first_limit():
     assert rates(Schedule(steps=4, warmup=3)) == pytest.approx([1 / 3, 2 / 3, 1, 1])
     assert rates(Schedule(steps=3, decay=1, shape="cosine")) == pytest.approx([1, 0.75, 0.25])
     assert len(rates(Schedule(seconds=10))) == 3
+    slow_start = Progress(step=4, seconds=8, recent=[5, 1, 1, 1])
+    assert [Schedule(seconds=s).ending(slow_start) for s in (10, 9)] == [None, "time limit"]
     assert len(rates(Schedule(steps=9, tokens=41))) == 5
     assert len(rates(Schedule(steps=9, tasks=4))) == 2
 

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from torch.nn import functional as F
 
+from ramet.engines.runner import Stream, TrieRunner
 from ramet.model import products
 from ramet.model.attention import TreePlan
 from ramet.model.kernels import build
 from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU, accumulate
+from ramet.model.model import Model
 from ramet.model.softmax import Softmax
 from ramet.model.trie import TokenTrie
 
@@ -26,6 +29,7 @@ pytestmark = pytest.mark.skipif(
 MACHINES = ["native"]
 if platform.machine() == "x86_64" and "avx2" in Path("/proc/cpuinfo").read_text():
     MACHINES += ["haswell", "x86-64"]
+PAIRS = ["-march=skylake-avx512", "-DBFLOAT16", f"-include{Path(__file__).with_name('pairs.h')}"]
 compiled = cache(lambda *flags: build.build(["gcc", *flags]))
 
 
@@ -38,8 +42,12 @@ def dtype(request):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=MACHINES)
+@pytest.fixture(params=[*MACHINES, "pairs"])
 def kernels(request, dtype):
+    if request.param == "pairs":
+        if dtype != torch.bfloat16 or "avx512bw" not in Path("/proc/cpuinfo").read_text():
+            pytest.skip("pairs are of bfloat16, and their stand-in needs AVX-512")
+        return compiled(*PAIRS)
     return compiled(f"-march={request.param}", *["-DBFLOAT16"] * (dtype == torch.bfloat16))
 
 
@@ -149,6 +157,45 @@ def test_a_linear_layer_in_decoding(kernels, dtype, rows, monkeypatch):
         products.quicken_products(layer)
         with torch.inference_mode():
             assert (layer(states) - expected).abs().max() < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite"])
+def test_the_compiled_decoder_gives_the_models_own_logits(kernels, dtype, family, monkeypatch):
+    monkeypatch.setattr(build, "load", lambda dtype: kernels)
+    options = {"hidden_size": 64, "intermediate_size": 96, "attention_bias": family == "granite"}
+    if family == "qwen2":
+        kinds = ["sliding_attention", "full_attention"]
+        options |= {"use_sliding_window": True, "sliding_window": 5, "layer_types": kinds}
+    model = Model(tiny.module(family, initializer_range=0.1, **options).to(dtype))
+    if not kernels.multiplies(64, 96):
+        assert dtype == torch.bfloat16 and model.decoder is None
+        return
+    # After the decoder was made, as training does. Norms and biases start out trivial.
+    for weight in model.module.parameters():
+        weight.data = weight.data + 0.2 * (weight.dim() == 1) * torch.randn_like(weight)
+    plain = tiny.module(family, **options).double()
+    plain.load_state_dict(model.module.state_dict())
+    monkeypatch.setattr(model, "_run", None)
+
+    rows = np.random.default_rng(0).integers(tiny.VOCAB, size=(19, 9))
+    rows[:, :4], runner = rows[0, :4], TrieRunner(model, 999, 999)
+    streams = [Stream(row[:6].tolist(), 9) for row in rows]
+    assert all(map(runner.admit, streams))
+    for at, expected in enumerate(plain(torch.tensor(rows)).logits.unbind(1)[5:8], 6):
+        with torch.inference_mode():
+            logits, places = runner.step(streams)
+        error = (logits[[places[stream] for stream in streams]] - expected).abs().max()
+        assert error < (1e-5 if dtype == torch.float32 else 0.04) * expected.abs().max()
+        for stream, row in zip(streams, rows, strict=True):
+            stream.tokens.append(int(row[at]))
+
+
+def test_a_layer_that_the_compiled_decoder_gets_wrong_is_left_to_torch(caplog):
+    module = tiny.module()
+    module.model.layers[1].mlp.register_forward_hook(lambda layer, inputs, out: 2 * out)
+    with caplog.at_level(logging.WARNING, "ramet"):
+        model = Model(module)
+    assert model.shares and model.decoder is None and "compiled decoder" in caplog.text
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")

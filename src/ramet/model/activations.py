@@ -21,6 +21,8 @@ _KEPT = {
     *("gate_proj", "up_proj", "gate_up_proj", "down_proj", "input_linear", "output_linear"),
 }
 _ABSENT = -1
+_LEAST_SHARE = 0.3
+"""With fewer of a pass's rows kept, picking out the others costs more than is saved."""
 
 
 class Activations:
@@ -95,7 +97,7 @@ class Activations:
     @contextmanager
     def recalling(self, rows: Ids | None, nodes: Ids) -> Iterator[None]:
         """Around the learner's pass over `nodes`, both ways, as a layer may be computed twice."""
-        if rows is not None and (kept := rows[nodes] != _ABSENT).any():
+        if rows is not None and (kept := rows[nodes] != _ABSENT).mean() >= _LEAST_SHARE:
             absent = np.flatnonzero(~kept)
             self._reading = torch.from_numpy(rows[nodes] * kept), torch.from_numpy(absent)
         try:

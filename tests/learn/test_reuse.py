@@ -1,0 +1,104 @@
+"""The gradient from the sampler's kept products, against a naive pass that forms them all."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ramet.core.sampling import Sampling
+from ramet.engines.local import LocalEngine
+from ramet.learn.batch import Batch, Sample
+from ramet.learn.learner import Learner
+from ramet.learn.objective import Objective
+from ramet.model.attention import TreePlan
+from ramet.model.lora import Lora, add_adapter
+from ramet.model.model import Model
+
+TOKEN = 2 * (32 + 16 + 16 + 48 + 48 + 32) * 4
+"""The bytes that are kept for one token of the tiny Llama."""
+
+
+def sampled(module, size=2**20, slots=999):
+    """Two turns each of nine episodes on three prompts, which share a beginning."""
+    model = Model(module)
+    model.activations.reserve(module, size)
+    engine = LocalEngine(model, cache_bytes=slots * model.kv_bytes, batch_tokens=8)
+
+    async def episode(seed):
+        ids, samples = [*range(9), seed % 3, 7], []
+        for turn in range(2):
+            out = await engine.sample(ids, Sampling(max_new_tokens=5, seed=2 * seed + turn))
+            samples.append(Sample(np.array(ids + out.ids), out.logprobs, seed - 3.5 + turn))
+            ids = [*ids, *out.ids, 1, 2]
+        return samples
+
+    async def play():
+        return await asyncio.gather(*map(episode, range(9)))
+
+    return model, Batch([sample for turns in asyncio.run(play()) for sample in turns], 90)
+
+
+def error(model, batch, plain, **options):
+    """The worst relative error of a weight's gradient."""
+    Learner(model, **options).backward(batch, Objective())
+    for sample in batch.samples:
+        ids = torch.tensor(sample.ids)
+        logprobs = plain(input_ids=ids[None, :-1]).logits[0, -5:].log_softmax(-1)
+        (-sample.advantage * logprobs[range(5), ids[-5:]].sum() / batch.tokens).backward()
+    pairs = zip(model.module.parameters(), plain.parameters(), strict=True)
+    pairs = [(ours.grad, theirs.grad) for ours, theirs in pairs if theirs.requires_grad]
+    floor = 1e-2 * max(theirs.norm() for _, theirs in pairs)
+    return max(float((ours - theirs).norm() / max(theirs.norm(), floor)) for ours, theirs in pairs)
+
+
+@pytest.mark.parametrize("budget", [13, 10_000])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_gradient_is_exact(family, budget):
+    model, batch = sampled(tiny.module(family))
+    assert error(model, batch, tiny.module(family), micro_batch_tokens=budget) < 1e-4
+
+
+@pytest.mark.parametrize("slots", [30, 999])
+@pytest.mark.parametrize("tokens", [0, 20, 70, 100])
+def test_it_is_exact_when_the_tables_fill_up_and_the_cache_evicts(tokens, slots):
+    model, batch = sampled(tiny.module(), tokens * TOKEN, slots)
+    assert model.activations.capacity == tokens
+    assert error(model, batch, tiny.module(), micro_batch_tokens=40) < 1e-4
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("targets", [None, (), ["up_proj"]])
+def test_it_is_exact_with_an_adapter_and_with_checkpointing(targets, checkpointing):
+    def make():
+        module = tiny.module()
+        if targets is not None:
+            add_adapter(module, Lora(2, 4, targets))
+        for weight in (w for name, w in module.named_parameters() if "lora_B" in name):
+            torch.nn.init.normal_(weight, std=0.1)
+        return module.eval()
+
+    model, batch = sampled(make())
+    assert error(model, batch, make(), micro_batch_tokens=40, checkpointing=checkpointing) < 1e-4
+
+
+def test_the_kept_products_are_not_formed_again(monkeypatch):
+    monkeypatch.setattr("ramet.model.products._onednn_pays", lambda: False)
+    (model, batch), flops = sampled(tiny.module()), []
+    for _ in range(2):
+        model.module.zero_grad()
+        with FlopCounterMode(display=False) as counter:
+            (learner := Learner(model)).backward(batch, Objective())
+        flops.append(counter.get_total_flops())
+        model.activations.forget()
+    weights = 2 * 32 * (32 + 16 + 16 + 3 * 48)
+    assert flops[1] - flops[0] == 2 * weights * learner.tokens_computed
+
+
+def test_the_gap_still_shows_a_wrong_mask(monkeypatch):
+    model, batch = sampled(tiny.module())
+    assert Learner(model).backward(batch, Objective())["logprob_gap"] < 1e-5
+    monkeypatch.setattr(TreePlan, "_visible", staticmethod(lambda trie, query, key: key <= query))
+    assert Learner(model).backward(batch, Objective())["logprob_gap"] > 0.05

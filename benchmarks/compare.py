@@ -36,6 +36,8 @@ VLLM = {
 }
 MICRO_BATCH = {"short": 16, "schema": 1, "turns": 4, "no-sharing": 8}
 """In episodes. `--micro-batches` tries others."""
+SHORT_IN_FLOAT32 = 5
+"""The target on `short` where there is no bfloat16."""
 
 
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
@@ -48,12 +50,14 @@ def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
     return best
 
 
-def learning_flops(tokens: int, sampled: int) -> float:
-    """The linear layers' products, forward and backward. Attention is left out."""
+def learning_flops(tokens: int, sampled: int, reused: int) -> float:
+    """The linear layers' products that were formed, forward and backward. Attention is left out."""
     c = AutoConfig.from_pretrained(workload.MODEL)
-    heads = 2 * (c.num_attention_heads + c.num_key_value_heads) * c.head_dim
-    layers = c.num_hidden_layers * c.hidden_size * (heads + 3 * c.intermediate_size)
-    return 6.0 * (tokens * layers + sampled * c.vocab_size * c.hidden_size)
+    output = c.num_hidden_layers * c.hidden_size * c.num_attention_heads * c.head_dim
+    rest = 2 * c.num_key_value_heads * c.head_dim + 3 * c.intermediate_size
+    wide = output + c.num_hidden_layers * c.hidden_size * rest
+    logits = sampled * c.vocab_size * c.hidden_size
+    return 6.0 * (tokens * (wide + output) + logits) - 2.0 * reused * wide
 
 
 def measure(peak: Callable, python: str, peer: str, flags: list[str], env: dict) -> dict:
@@ -79,7 +83,8 @@ def compare(name: str, args: argparse.Namespace, flags: list[str], run: Callable
         if step := found.get("seconds"):
             learning = step - found["sample_seconds"]
             sampled = shape.tasks * shape.samples * shape.new_tokens * shape.turns
-            flops = learning_flops(found.get("tokens", ours["tokens_flat"]), sampled)
+            tokens = found.get("tokens", ours["tokens_flat"])
+            flops = learning_flops(tokens, sampled, found.get("tokens_reused", 0))
             line += f"{learning:8.1f}{step:8.1f}{step / ours['seconds']:7.1f}x"
             line += f"{flops / learning / found['flops']:9.0%}"
         print(f"{line:<79}{found['peak_bytes'] / 1e9:6.1f}{found['flops'] / 1e9:9.0f}", flush=True)
@@ -96,7 +101,8 @@ def compare(name: str, args: argparse.Namespace, flags: list[str], run: Callable
     for mode in args.vllm_modes if args.vllm else ():
         path = {"PATH": f"{Path(args.vllm).parent}{os.pathsep}{os.environ['PATH']}"}
         show(f"vllm, {mode}", run(args.vllm, "vllm", [*flags, f"--attention={mode}"], VLLM | path))
-    return shape.target <= fastest / ours["seconds"] < float("inf")
+    target = SHORT_IN_FLOAT32 if name == "short" and "--dtype=float32" in flags else shape.target
+    return target <= fastest / ours["seconds"] < float("inf")
 
 
 def main() -> int:

@@ -38,6 +38,7 @@ def main() -> None:
             keep_checkpoints=0,
             profile=True,
             out=out,
+            **{} if args.reuse_mb is None else {"reuse_mb": args.reuse_mb},
         )
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
         trees = ramet.read_trees(Path(out, f"trees/step-{args.steps:06}.jsonl"))
@@ -49,6 +50,7 @@ def main() -> None:
         seconds=[row["seconds"] for row in rows],
         sample_seconds=[row["sample_seconds"] for row in rows],
         tokens=len(TokenTrie.merge(paths)),
+        tokens_reused=rows[-1]["tokens_reused"],
         tokens_flat=rows[-1]["tokens_flat"],
         logprob_gap=max(row["logprob_gap"] for row in rows),
     )

@@ -1,15 +1,15 @@
 """How a step's time and memory grow: with its episodes, with a path's length, and over a run."""
 
-import json
 import resource
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+from functools import partial
 
+import compare
 import numpy as np
 import psutil
+import torch
 import workload
 
 import ramet
@@ -21,11 +21,15 @@ from ramet.model.source import Source
 
 
 def episodes() -> None:
-    for scale in (1, 10):
-        line = [sys.executable, Path(__file__).with_name("run_ramet.py"), "short", "--steps=1"]
-        done = subprocess.run([*line, f"--scale={scale}"], check=True, capture_output=True)
-        found = json.loads(done.stdout.splitlines()[-1])
-        print(f"{64 * scale}: {found['seconds'][0]:.0f} s, {found['peak_bytes'] / 1e9:.1f} GB")
+    """With no reuse, as its budget covers the whole of a small step and little of a large one."""
+    peak = partial(compare.peak_flops, torch.float32, torch.device("cpu"))
+    for scale in (1, 10, 1):
+        flags = ["short", "--steps=2", f"--scale={scale}", "--reuse-mb=0"]
+        found = compare.measure(peak, sys.executable, "ramet", flags, {})
+        print(
+            f"{64 * scale}: {found['seconds']:.0f} s, {found['sample_seconds']:.0f} s of it sampling,"
+            f" {found['peak_bytes'] / 1e9:.1f} GB, at a peak of {found['flops'] / 1e9:.0f} GFLOP/s"
+        )
 
 
 def path() -> None:
@@ -53,6 +57,7 @@ def steps() -> None:
             data=data,
             reward=reward,
             out=out,
+            lr=workload.LEARNING_RATE,
             keep_checkpoints=0,
             quiet=True,
             **size,

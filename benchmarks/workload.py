@@ -111,6 +111,7 @@ def arguments(about: str) -> tuple[argparse.Namespace, Workload]:
     parser.add_argument("--micro-batch", type=int, default=8, help="a peer's, in episodes")
     parser.add_argument("--attention", default="sdpa", help="a peer's")
     parser.add_argument("--scale", type=int, default=1, help="times as many tasks")
+    parser.add_argument("--reuse-mb", type=int, help="ramet's")
     args = parser.parse_args()
     return args, Workload(args.workload, args.spider, args.scale)
 

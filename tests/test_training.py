@@ -12,7 +12,6 @@ from letters import ROWS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ramet
-from ramet.model.activations import Activations
 
 
 def test_a_run_learns_and_leaves_all_that_the_contract_names(command, flags):
@@ -136,13 +135,11 @@ def test_the_profiles_parts_add_up_to_the_step(command, flags):
     assert row["profile"]["learning: layers, backward"] > 0 and sampling <= row["sample_seconds"]
 
 
-def test_reusing_the_samplers_products_changes_no_step(command, flags, monkeypatch):
-    recalled, own = [], Activations._recall
-    monkeypatch.setattr(Activations, "_recall", lambda *given: recalled.append(1) or own(*given))
+def test_reusing_the_samplers_products_changes_no_step(command, flags):
     runs = []
     for size in (0, 64):
         command(f"train {flags} --steps 4 --lr 1e-3 --reuse-mb {size} --out {size} --json").json()
-        rows = read_rows(Path(f"{size}/metrics.jsonl"))
-        runs.append([row["grad_norm"] for row in rows if "grad_norm" in row])
-        assert bool(recalled) == bool(size)
+        rows = [row for row in read_rows(Path(f"{size}/metrics.jsonl")) if "grad_norm" in row]
+        runs.append([row["grad_norm"] for row in rows])
+        assert all(row["tokens_reused"] == bool(size) * row["tokens_computed"] for row in rows)
     assert len(runs[0]) == 4 and runs[1] == pytest.approx(runs[0], rel=1e-3)

@@ -26,6 +26,7 @@ class Learners(Protocol):
     """One in this process, or a group on a cluster."""
 
     tokens_computed: int
+    tokens_reused: int
 
     def logprobs(self, samples: list[Sample], *, reference: bool = False) -> Tensor: ...
 

@@ -50,6 +50,7 @@ class Trainer:
     ) -> dict[str, Any]:
         """`rate` is the share of the learning rates. `changing` is called before weights change."""
         config, before = self.config, self.learner.tokens_computed
+        reused = self.learner.tokens_reused
         trees = self.algorithm.kept(trees)
         samples, metrics = self._credited(trees, kl)
         for (tree, turn), sample in samples.items():
@@ -70,6 +71,7 @@ class Trainer:
             "updates_skipped": sum("grad_norm" not in row for row in rows),
             "groups_trained": len(trees),
             "tokens_computed": self.learner.tokens_computed - before,
+            "tokens_reused": self.learner.tokens_reused - reused,
             "lr": rate * config.lr,
         }
 

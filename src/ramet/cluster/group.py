@@ -27,7 +27,7 @@ class Group:
     """Any method raises `Lost` if a learner has died."""
 
     def __init__(self, parcel: Parcel, cluster: Cluster, max_context: int) -> None:
-        self.config, self.tokens_computed = parcel.config, 0
+        self.config, self.tokens_computed, self.tokens_reused = parcel.config, 0, 0
         self.ranks = [cluster.actor(Learner, "learner", n) for n in range(self.config.learners)]
         ((host, port),) = self._results([self.ranks[0].listen.remote()])
         self._results([r.join.remote(self.config, n, host, port) for n, r in enumerate(self.ranks)])

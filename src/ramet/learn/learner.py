@@ -36,6 +36,8 @@ class Learner:
         self.micro_batch_tokens, self.checkpointing = micro_batch_tokens, checkpointing
         self.tokens_computed = 0
         """In all passes so far, with a gradient or without."""
+        self.tokens_reused = 0
+        """Those among them whose wide products were the sampler's."""
 
     def backward(
         self,
@@ -138,5 +140,6 @@ class Learner:
             sampled = Sampled(samples, indices, trie, model.device)
             for run in passes(model, trie, budget, checkpointing=self.checkpointing, reuse=reuse):
                 self.tokens_computed += run.tokens_computed
+                self.tokens_reused += run.tokens_reused
                 yield run, sampled.chunks(run.start, run.start + len(run.hidden), rows)
         model.finish()

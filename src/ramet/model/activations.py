@@ -95,13 +95,18 @@ class Activations:
         return rows
 
     @contextmanager
-    def recalling(self, rows: Ids | None, nodes: Ids) -> Iterator[None]:
-        """Around the learner's pass over `nodes`, both ways, as a layer may be computed twice."""
-        if rows is not None and (kept := rows[nodes] != _ABSENT).mean() >= _LEAST_SHARE:
-            absent = np.flatnonzero(~kept)
-            self._reading = torch.from_numpy(rows[nodes] * kept), torch.from_numpy(absent)
+    def recalling(self, rows: Ids | None, nodes: Ids) -> Iterator[int]:
+        """Around the learner's pass over `nodes`, both ways, as a layer may be computed twice.
+
+        Yields how many of them are read from the tables.
+        """
+        if rows is None or (kept := rows[nodes] != _ABSENT).mean() < _LEAST_SHARE:
+            yield 0
+            return
+        absent = np.flatnonzero(~kept)
+        self._reading = torch.from_numpy(rows[nodes] * kept), torch.from_numpy(absent)
         try:
-            yield
+            yield len(nodes) - len(absent)
         finally:
             self._reading = None
 

@@ -31,6 +31,7 @@ class Pass:
     backward: Callable[[Tensor], object]
     """Takes the gradient of `hidden`. It must be called before the next pass is asked for."""
     tokens_computed: int
+    tokens_reused: int = 0
 
 
 def passes(
@@ -52,10 +53,10 @@ def passes(
     for start, stop in reversed(runs):
         reader, own = _Reader(stems, trie.ancestors(start), start, stop), np.arange(start, stop)
         computed = len(own) + (len(nodes) if start == 0 else 0)
-        with _checkpointing(model, checkpointing), model.activations.recalling(kept, own):
+        with _checkpointing(model, checkpointing), model.activations.recalling(kept, own) as reused:
             with timed("learning: layers, forward"):
                 hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
-            yield Pass(start, hidden, partial(reader.backward, hidden), computed)
+            yield Pass(start, hidden, partial(reader.backward, hidden), computed, reused)
 
 
 def _runs(size: int, budget: int) -> list[tuple[int, int]]:

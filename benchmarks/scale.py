@@ -26,10 +26,9 @@ def episodes() -> None:
     for scale in (1, 10, 1):
         flags = ["short", "--steps=2", f"--scale={scale}", "--reuse-mb=0"]
         found = compare.measure(peak, sys.executable, "ramet", flags, {})
-        print(
-            f"{64 * scale}: {found['seconds']:.0f} s, {found['sample_seconds']:.0f} s of it sampling,"
-            f" {found['peak_bytes'] / 1e9:.1f} GB, at a peak of {found['flops'] / 1e9:.0f} GFLOP/s"
-        )
+        took = f"{found['seconds']:.0f} s, of which sampling {found['sample_seconds']:.0f} s"
+        held, speed = found["peak_bytes"] / 1e9, found["flops"] / 1e9
+        print(f"{64 * scale}: {took}, {held:.1f} GB, at a peak of {speed:.0f} GFLOP/s", flush=True)
 
 
 def path() -> None:

@@ -110,6 +110,16 @@ class Activations:
         finally:
             self._reading = None
 
+    def readers(self, *layers: nn.Module) -> list[Callable[[], Tensor]] | None:
+        """If this pass has all its rows kept, a function for each layer that gives its output."""
+        if (
+            not self._reading
+            or len(self._reading[1])
+            or not all(map(self._tables.__contains__, layers))
+        ):
+            return None
+        return [partial(self._tables[layer].index_select, 0, self._reading[0]) for layer in layers]
+
     def _forward(self, layer: nn.Linear, own: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         if self._reading is None:
             out = own(states)

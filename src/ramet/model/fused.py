@@ -6,18 +6,21 @@ forward pass runs wherever the kernels cannot, and the check at load compares th
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
+from ramet.model.activations import Activations
 from ramet.model.attention import attend
-from ramet.model.kernels.build import kernels_for
+from ramet.model.kernels.build import Kernels, kernels_for
 from ramet.model.kernels.rows import Rotate, SwiGLU
+from ramet.model.products import linear, weight_gradient
 
 FAMILIES = ("Llama", "Qwen2", "Qwen3", "Granite")
 
 
-def fuse_layers(module: nn.Module) -> None:
+def fuse_layers(module: nn.Module, kept: Activations) -> None:
     for layer in module.modules():
         name, config = type(layer).__name__, getattr(layer, "config", None)
         # A model with code of its own may have other classes of these names.
@@ -26,13 +29,48 @@ def fuse_layers(module: nn.Module) -> None:
         if name.removesuffix("Attention") in FAMILIES:
             layer.forward = partial(_attention, layer, layer.forward)
         elif name.removesuffix("MLP") in FAMILIES and getattr(config, "hidden_act", "") == "silu":
-            layer.forward = partial(_mlp, layer)
+            layer.forward = partial(_mlp, layer, kept)
 
 
-def _mlp(layer: Any, states: Tensor) -> Tensor:
+def _mlp(layer: Any, kept: Activations, states: Tensor) -> Tensor:
+    parts = layer.gate_proj, layer.up_proj, layer.down_proj
+    readers = kept.readers(*parts)
+    if readers and all(part.bias is None for part in parts) and kernels_for(states):
+        return _KeptMLP.apply(readers, states, *(part.weight for part in parts))
     gate, up = layer.gate_proj(states), layer.up_proj(states)
     kernels = kernels_for(gate, up)
     return layer.down_proj(SwiGLU.run(kernels, gate, up) if kernels else layer.act_fn(gate) * up)
+
+
+class _KeptMLP(torch.autograd.Function):
+    """Only the backward pass needs the wide activations, so only it reads them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, readers: list[Callable[[], Tensor]], states: Tensor, *weights: Tensor
+    ) -> Tensor:
+        ctx.readers, ctx.weights = readers, weights
+        ctx.save_for_backward(states)
+        return readers[2]().view_as(states)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (states,), weights = ctx.saved_tensors, ctx.weights
+        with torch.enable_grad():
+            gate, up = (read().requires_grad_() for read in ctx.readers[:2])
+            gated = SwiGLU.run(cast(Kernels, kernels_for(states)), gate, up)
+        rows, after = states.flatten(0, -2), gradient.flatten(0, -2)
+        at_gate, at_up = torch.autograd.grad(gated, (gate, up), linear(after, weights[2].T))
+        before = linear(at_gate, weights[0].T).add_(linear(at_up, weights[1].T))
+        factors = (at_gate, rows), (at_up, rows), (after, gated.detach())
+        return (
+            None,
+            before.view_as(states),
+            *(
+                weight_gradient(weight, *own) if weight.requires_grad else None
+                for weight, own in zip(weights, factors, strict=True)
+            ),
+        )
 
 
 def _attention(layer: Any, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:

@@ -126,7 +126,7 @@ class Model:
 
     def _prepare(self) -> None:
         fuse_norms(self.module)
-        fuse_layers(self.module)
+        fuse_layers(self.module, self.activations)
         quicken_products(self.module)
 
     def _call(self, forward: Callable[[], Tensor]) -> Tensor:

@@ -69,16 +69,22 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (states, weight), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        rows, change = gradient.reshape(-1, len(weight)), None
-        if wanted[1]:
-            states = states.reshape(len(rows), -1)
-            if ctx.weight.is_leaf and ctx.weight.grad is not None and not _onednn_pays():
-                # Made apart and then added, it would cross the memory three more times.
-                ctx.weight.grad.addmm_(rows.T, states)
-            else:
-                change = linear(rows.T, states.T)
-        before = linear(gradient, weight.T) if wanted[0] else None
-        return None, before, change, rows.sum(0) if wanted[2] else None
+        rows = gradient.reshape(-1, len(weight))
+        return (
+            None,
+            linear(gradient, weight.T) if wanted[0] else None,
+            weight_gradient(ctx.weight, rows, states.reshape(len(rows), -1)) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
+
+
+def weight_gradient(weight: Tensor, gradient: Tensor, states: Tensor) -> Tensor | None:
+    """What autograd is to add to the weight's gradient; or None, if that has been done here."""
+    if weight.is_leaf and weight.grad is not None and not _onednn_pays():
+        # Made apart and then added, it would cross the memory three more times.
+        weight.grad.addmm_(gradient.T, states)
+        return None
+    return linear(gradient.T, states.T)
 
 
 def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

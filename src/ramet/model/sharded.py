@@ -65,7 +65,7 @@ class ShardedModel(Model):
 
     def _prepare(self) -> None:
         fuse_norms(self.module)
-        fuse_layers(self.module)
+        fuse_layers(self.module, self.activations)
         self.device = self._target
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         formats = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)

@@ -46,7 +46,8 @@ async function loadMore() {
   try {
     while (listing.cursor != null && listing.rows.length < wanted) {
       const page = await load("episodes", { ...filters(), cursor: listing.cursor });
-      if (key !== listing.key || !list.isConnected) return;
+      // The address changes a moment before the list hears of it.
+      if (key !== listing.key || key !== JSON.stringify(filters()) || !list.isConnected) return;
       listing.cursor = page.cursor;
       listing.rows = listing.rows.concat(page.rows);
       page.rows.forEach((row) => list.lastChild.before(episodeRow(row)));

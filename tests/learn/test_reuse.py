@@ -13,6 +13,7 @@ from ramet.engines.local import LocalEngine
 from ramet.learn.batch import Batch, Sample
 from ramet.learn.learner import Learner
 from ramet.learn.objective import Objective
+from ramet.learn.optimizer import Optimizer
 from ramet.model.attention import TreePlan
 from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
@@ -41,15 +42,19 @@ def sampled(module, size=2**20, slots=999):
     return model, Batch([sample for turns in asyncio.run(play()) for sample in turns], 90)
 
 
-def error(model, batch, plain, **options):
-    """The worst relative error of a weight's gradient."""
-    Learner(model, **options).backward(batch, Objective())
+def naive(plain, batch):
     for sample in batch.samples:
         ids = torch.tensor(sample.ids)
         logprobs = plain(input_ids=ids[None, :-1]).logits[0, -5:].log_softmax(-1)
         (-sample.advantage * logprobs[range(5), ids[-5:]].sum() / batch.tokens).backward()
-    pairs = zip(model.module.parameters(), plain.parameters(), strict=True)
-    pairs = [(ours.grad, theirs.grad) for ours, theirs in pairs if theirs.requires_grad]
+    return [weight.grad for weight in plain.parameters() if weight.requires_grad]
+
+
+def error(model, batch, plain, **options):
+    """The worst relative error of a weight's gradient."""
+    Learner(model, **options).backward(batch, Objective())
+    found = [weight.grad for weight in model.module.parameters() if weight.requires_grad]
+    pairs = list(zip(found, naive(plain, batch), strict=True))
     floor = 1e-2 * max(theirs.norm() for _, theirs in pairs)
     return max(float((ours - theirs).norm() / max(theirs.norm(), floor)) for ours, theirs in pairs)
 
@@ -82,6 +87,24 @@ def test_it_is_exact_with_an_adapter_and_with_checkpointing(targets, checkpointi
 
     model, batch = sampled(make())
     assert error(model, batch, make(), micro_batch_tokens=40, checkpointing=checkpointing) < 1e-4
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+def test_it_is_exact_through_either_library(onednn, monkeypatch):
+    monkeypatch.setattr("ramet.model.products._onednn_pays", lambda: onednn)
+    model, batch = sampled(tiny.module())
+    assert error(model, batch, tiny.module(), micro_batch_tokens=40) < 1e-4
+
+
+def test_in_bfloat16_every_pass_reaches_the_float32_masters():
+    model, batch = sampled(tiny.module().bfloat16())
+    optimizer = Optimizer({"policy": (model.module, 0.0)})
+    (learner := Learner(model, micro_batch_tokens=40)).backward(batch, Objective())
+    assert learner.tokens_reused > 100
+    expected = naive(tiny.module().bfloat16().float(), batch)
+    for ours, theirs in zip(optimizer.gradients(), expected, strict=True):
+        assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
 def test_the_kept_products_are_not_formed_again(monkeypatch):

@@ -1,4 +1,4 @@
-// AVX-512's two bfloat16 instructions in plain arithmetic, to test their users where they are absent.
+// AVX-512's two bfloat16 instructions in plain arithmetic, for processors that lack them.
 
 #include <immintrin.h>
 

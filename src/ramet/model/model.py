@@ -13,6 +13,7 @@ from ramet.core.errors import describe
 from ramet.model import attention
 from ramet.model.activations import Activations
 from ramet.model.attention import KeyStore, TreePlan
+from ramet.model.checks import Scratch, difference, unseen_by_check
 from ramet.model.decoder import Decoder
 from ramet.model.flex import BLOCK
 from ramet.model.fused import fuse_layers
@@ -150,20 +151,16 @@ class Model:
     @torch.no_grad()
     def _checked_decoder(self) -> Decoder | None:
         """It restates the model's own layers, so it is used only if the two agree."""
-        trie = TokenTrie.merge(
-            list(np.random.default_rng(0).integers(self.vocab_size, size=(2, 5)))
-        )
+        paths = np.random.default_rng(0).integers(self.vocab_size, size=(2, 5))
+        trie = TokenTrie.merge(list(paths))
         nodes = np.arange(len(trie))
-        inputs = (
-            trie.values,
-            trie.depth,
-            TreePlan(trie.holding(nodes), nodes, self.device, _Blank(nodes)),
-        )
+        plan = TreePlan(trie.holding(nodes), nodes, self.device, Scratch(len(trie)))
         try:
             if not (decoder := Decoder.of(self.module.base_model)):
                 return None
-            hidden = self._decode(decoder, *inputs), self._run(*inputs)
-            problem = _difference(self.logits(hidden[0]), self.logits(hidden[1]), self.dtype)
+            fast = self.logits(self._decode(decoder, trie.values, trie.depth, plan))
+            own = self.logits(self._run(trie.values, trie.depth, plan))
+            problem = difference(fast, own, self.dtype)
         except Exception as error:
             problem = describe(error)
         if problem:
@@ -178,9 +175,9 @@ class Model:
         slots, logits = trie.holding(nodes := np.arange(len(trie))), []
         try:
             for flex in (True, False):
-                plan = TreePlan(slots, nodes, self.device, _Sizer(), flex)
+                plan = TreePlan(slots, nodes, self.device, Scratch(len(trie)), flex)
                 logits.append(self.logits(self._run(trie.values, trie.depth, plan)))
-            problem = _difference(logits[0], logits[1], self.dtype)
+            problem = difference(logits[0], logits[1], self.dtype)
         except Exception as error:
             problem = describe(error).partition("\n")[0]
         if problem:
@@ -195,9 +192,9 @@ class Model:
         stem, *branches = rng.integers(self.vocab_size, size=(4, 7))
         sequences = [np.concatenate([stem, branch]) for branch in branches]
         trie = TokenTrie.merge(sequences)
-        sizer = _Sizer()
+        scratch = Scratch(len(trie))
         nodes = np.arange(len(trie))
-        plan = TreePlan(trie.holding(nodes), nodes, self.device, sizer)
+        plan = TreePlan(trie.holding(nodes), nodes, self.device, scratch)
 
         # Only eager attention has every model's full definition: SDPA drops Gemma 2's soft cap.
         own = self.module.config._attn_implementation
@@ -208,60 +205,12 @@ class Model:
             self.module.set_attn_implementation(attention.NAME)
             tree = self.logits(self._run(trie.values, trie.depth, plan))
             tree = tree[self.tensor(np.stack(trie.paths))]
-            problem = _difference(tree, plain.float(), self.dtype)
+            problem = difference(tree, plain.float(), self.dtype)
         except Exception as error:
             problem = f"its layers do not accept a tree ({type(error).__name__}: {error})"
-        problem = _unseen_by_check(self.config, plan, max_context) or problem
+        problem = unseen_by_check(self.config, plan, max_context) or problem
         if problem:
             capped = getattr(self.config, "attn_logit_softcapping", None)
             self.module.set_attn_implementation("eager" if capped else own)
-        self.kv_bytes = sizer.bytes
+        self.kv_bytes = scratch.bytes
         return problem
-
-
-class _Sizer:
-    """A key store that keeps nothing, and adds up what one token would take."""
-
-    bytes = 0
-
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        self.bytes += key[0].nbytes + value[0].nbytes
-        return key, value
-
-
-class _Blank(_Sizer):
-    """A key store for one pass, which the compiled layer can write to."""
-
-    def __init__(self, nodes: Ids) -> None:
-        self._size = len(nodes)
-
-    def room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (like.new_zeros(self._size, *like.shape[1:]) for like in (key, value))
-        return keys, values
-
-
-def _difference(tree: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:
-    spread = (plain - plain.mean(-1, keepdim=True)).abs().mean()
-    error = float((tree.log_softmax(-1) - plain.log_softmax(-1)).abs().mean() / spread)
-    if error <= (1e-3 if dtype == torch.float32 else 0.1):
-        return None
-    return f"its tree pass differs from its plain pass by {error:.1%}"
-
-
-def _unseen_by_check(config: Any, plan: TreePlan, max_context: int | None) -> str | None:
-    """Traps that a short sequence, or bfloat16's noise, could hide."""
-    limit = max_context or float("inf")
-    if 0 < plan.layers_seen < config.num_hidden_layers:
-        return "some of its layers are recurrent or have no attention"
-    kinds = getattr(config, "layer_types", None)
-    for name, kind in (("sliding_window", "sliding"), ("attention_chunk_size", "chunked")):
-        window = getattr(config, name, None)
-        in_use = kinds is None or f"{kind}_attention" in kinds
-        if window and in_use and window < limit and not plan.windows_seen:
-            return f"its {name} exists only in its mask (--max-context {window} avoids this)"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-        if original < limit:
-            return f"LongRoPE depends on the longest path (--max-context {original} avoids this)"
-    return None

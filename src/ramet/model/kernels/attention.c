@@ -163,8 +163,10 @@ static void spread(const Block *b, uint64_t bits, vec *totals, const vec *rows,
                    vec weights[][CHUNK], long first, long count) {
 #if PACK == 2
     vec narrow[BANDS][CHUNK];
-    EACH_BAND(bits) for (long key = 0; key < CHUNK; key += 2)
-        narrow[band][key / 2] = (vec)_mm512_cvtne2ps_pbh(weights[band][key + 1], weights[band][key]);
+    EACH_BAND(bits) for (long key = 0; key < CHUNK; key += 2) {
+        const vec *pair = weights[band] + key;
+        narrow[band][key / 2] = (vec)_mm512_cvtne2ps_pbh(pair[1], pair[0]);
+    }
     weights = narrow;
 #endif
     for (long key = 0; key < count; key += TILE) {

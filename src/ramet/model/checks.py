@@ -1,0 +1,50 @@
+"""What decides, at load, whether a faster pass may stand in for a model's own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ramet.model.attention import TreePlan
+
+
+class Scratch:
+    """A key store for one pass. It keeps nothing, and adds up what one token would take."""
+
+    def __init__(self, slots: int) -> None:
+        self.bytes, self._slots = 0, slots
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self.bytes += key[0].nbytes + value[0].nbytes
+        return key, value
+
+    def room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (like.new_zeros(self._slots, *like.shape[1:]) for like in (key, value))
+        return keys, values
+
+
+def difference(tree: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:
+    spread = (plain - plain.mean(-1, keepdim=True)).abs().mean()
+    error = float((tree.log_softmax(-1) - plain.log_softmax(-1)).abs().mean() / spread)
+    if error <= (1e-3 if dtype == torch.float32 else 0.1):
+        return None
+    return f"its tree pass differs from its plain pass by {error:.1%}"
+
+
+def unseen_by_check(config: Any, plan: TreePlan, max_context: int | None) -> str | None:
+    """Traps that a short sequence, or bfloat16's noise, could hide."""
+    limit = max_context or float("inf")
+    if 0 < plan.layers_seen < config.num_hidden_layers:
+        return "some of its layers are recurrent or have no attention"
+    kinds = getattr(config, "layer_types", None)
+    for name, kind in (("sliding_window", "sliding"), ("attention_chunk_size", "chunked")):
+        window = getattr(config, name, None)
+        in_use = kinds is None or f"{kind}_attention" in kinds
+        if window and in_use and window < limit and not plan.windows_seen:
+            return f"its {name} exists only in its mask (--max-context {window} avoids this)"
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        if original < limit:
+            return f"LongRoPE depends on the longest path (--max-context {original} avoids this)"
+    return None

@@ -28,6 +28,8 @@ class LocalSampler(Sampler):
                 self.model,
                 cache_bytes=config.kv_cache_mb * 2**20,
                 batch_tokens=config.micro_batch_tokens or self.model.usual_micro_batch,
+                # More rows would be no faster each, and too many for the compiled decoder.
+                max_batch=128 if self.model.decoder else 256,
                 deterministic=config.deterministic,
                 executor=self.loop.caller,
             )

@@ -48,8 +48,7 @@ class Activations:
         token = sum(layer.out_features * layer.weight.itemsize for layer in layers)
         self.capacity = min(size // token, 2**20) if layers else 0
         for layer in layers:
-            if layer not in self._tables:
-                layer.forward = partial(self._forward, layer, layer.forward)  # type: ignore[method-assign]
+            layer.forward = partial(self._forward, layer, layer.forward)  # type: ignore[method-assign]
             self._tables[layer] = layer.weight.new_empty(self.capacity, layer.out_features)
 
     def forget(self) -> None:

@@ -6,7 +6,7 @@ forward pass runs wherever the kernels cannot, and the check at load compares th
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +35,8 @@ def fuse_layers(module: nn.Module, kept: Activations) -> None:
 def _mlp(layer: Any, kept: Activations, states: Tensor) -> Tensor:
     parts = layer.gate_proj, layer.up_proj, layer.down_proj
     readers = kept.readers(*parts)
-    if readers and all(part.bias is None for part in parts) and kernels_for(states):
-        return _KeptMLP.apply(readers, states, *(part.weight for part in parts))
+    if readers and all(part.bias is None for part in parts) and (kernels := kernels_for(states)):
+        return _KeptMLP.apply(kernels, readers, states, *(part.weight for part in parts))
     gate, up = layer.gate_proj(states), layer.up_proj(states)
     kernels = kernels_for(gate, up)
     return layer.down_proj(SwiGLU.run(kernels, gate, up) if kernels else layer.act_fn(gate) * up)
@@ -47,9 +47,13 @@ class _KeptMLP(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, readers: list[Callable[[], Tensor]], states: Tensor, *weights: Tensor
+        ctx: Any,
+        kernels: Kernels,
+        readers: list[Callable[[], Tensor]],
+        states: Tensor,
+        *weights: Tensor,
     ) -> Tensor:
-        ctx.readers, ctx.weights = readers, weights
+        ctx.kernels, ctx.readers, ctx.weights = kernels, readers, weights
         ctx.save_for_backward(states)
         return readers[2]().view_as(states)
 
@@ -58,19 +62,16 @@ class _KeptMLP(torch.autograd.Function):
         (states,), weights = ctx.saved_tensors, ctx.weights
         with torch.enable_grad():
             gate, up = (read().requires_grad_() for read in ctx.readers[:2])
-            gated = SwiGLU.run(cast(Kernels, kernels_for(states)), gate, up)
+            gated = SwiGLU.run(ctx.kernels, gate, up)
         rows, after = states.flatten(0, -2), gradient.flatten(0, -2)
         at_gate, at_up = torch.autograd.grad(gated, (gate, up), linear(after, weights[2].T))
         before = linear(at_gate, weights[0].T).add_(linear(at_up, weights[1].T))
         factors = (at_gate, rows), (at_up, rows), (after, gated.detach())
-        return (
-            None,
-            before.view_as(states),
-            *(
-                weight_gradient(weight, *own) if weight.requires_grad else None
-                for weight, own in zip(weights, factors, strict=True)
-            ),
-        )
+        changes = [
+            weight_gradient(weight, *own) if weight.requires_grad else None
+            for weight, own in zip(weights, factors, strict=True)
+        ]
+        return None, None, before.view_as(states), *changes
 
 
 def _attention(layer: Any, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:

@@ -92,6 +92,7 @@ def test_it_is_exact_with_an_adapter_and_with_checkpointing(targets, checkpointi
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 @pytest.mark.parametrize("onednn", [False, True])
 def test_it_is_exact_through_either_library(onednn, monkeypatch):
+    monkeypatch.setattr("ramet.model.products._on_amd", lambda: False)
     monkeypatch.setattr("ramet.model.products._onednn_pays", lambda: onednn)
     model, batch = sampled(tiny.module())
     assert error(model, batch, tiny.module(), micro_batch_tokens=40) < 1e-4
@@ -108,6 +109,7 @@ def test_in_bfloat16_every_pass_reaches_the_float32_masters():
 
 
 def test_the_kept_products_are_not_formed_again(monkeypatch):
+    monkeypatch.setattr("ramet.model.products._on_amd", lambda: False)
     monkeypatch.setattr("ramet.model.products._onednn_pays", lambda: False)
     (model, batch), flops = sampled(tiny.module()), []
     for _ in range(2):

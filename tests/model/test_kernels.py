@@ -30,6 +30,7 @@ MACHINES = ["native"]
 if platform.machine() == "x86_64" and "avx2" in Path("/proc/cpuinfo").read_text():
     MACHINES += ["haswell", "x86-64"]
 PAIRS = ["-march=skylake-avx512", "-DBFLOAT16", f"-include{Path(__file__).with_name('pairs.h')}"]
+LOOSE = {"atol": 2e-4, "rtol": 0}
 compiled = cache(lambda *flags: build.build(["gcc", *flags]))
 
 
@@ -198,9 +199,33 @@ def test_a_layer_that_the_compiled_decoder_gets_wrong_is_left_to_torch(caplog):
     assert model.shares and model.decoder is None and "compiled decoder" in caplog.text
 
 
+@pytest.mark.skipif("haswell" not in MACHINES, reason="this kernel is for AVX2")
+@pytest.mark.parametrize("dtype", [torch.float32], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (6, 8, 16), (7, 9, 17), (12, 16, 32), (301, 577, 47), (19, 33, 1601), (1200, 5, 3)],
+)
+def test_a_linear_layer_through_the_large_product(sizes, dtype, monkeypatch):
+    monkeypatch.setattr(build, "load", lambda dtype: compiled("-march=haswell"))
+    monkeypatch.setattr(products, "_on_amd", lambda: True)
+    monkeypatch.setattr(products, "_onednn_pays", None)  # So nothing falls back on a library.
+    rows, inputs, outputs = sizes
+    states, weight = torch.randn(1, rows, 2 * inputs)[..., ::2], torch.randn(outputs, inputs)
+    assert_same_with_gradients(products.linear, F.linear, states, weight, torch.randn(outputs))
+    torch.testing.assert_close(products.linear(states, weight), states @ weight.T, **LOOSE)
+
+    before, gradient = torch.randn_like(weight), torch.randn(1, rows, outputs)
+    weight.requires_grad_().grad = before.clone()
+    products.linear(states, weight).backward(gradient)
+    torch.testing.assert_close(weight.grad, before + gradient[0].T @ states[0], **LOOSE)
+    with pytest.raises(ValueError, match="does not fit"):
+        products.linear(torch.ones(rows, inputs + 1), weight)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 @pytest.mark.parametrize("shape", [(1, 5), (1, 300, 48), (3, 2, 17)])
 def test_a_linear_layer_through_onednn(shape, monkeypatch):
+    monkeypatch.setattr(products, "_on_amd", lambda: False)
     monkeypatch.setattr(products, "_onednn_pays", lambda: True)
     torch.manual_seed(0)
     states, weight, bias = torch.randn(shape), torch.randn(9, shape[-1]), torch.randn(9)

@@ -1,10 +1,11 @@
 """Faster linear layers on a CPU.
 
 A decoding step multiplies a few rows by every weight, which `kernels/linear.c` does without
-rearranging the weight. MKL keeps its AVX-512 kernels from AMD's processors, so there the other
-float32 products go to oneDNN, at twice the speed.
+rearranging the weight. MKL keeps its best kernels from AMD's processors. There the other float32
+products go to `kernels/product.c` under AVX2, and otherwise to oneDNN.
 """
 
+import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -15,9 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ramet.model.kernels.build import kernels_for
+from ramet.model.kernels.build import Kernels, kernels_for
 
 FEW_ROWS = 160
+_MOST_THREADS = 8
+"""`product.c` deals out only rows, and has too few of them for more."""
 
 
 def quicken_products(module: nn.Module) -> None:
@@ -27,9 +30,9 @@ def quicken_products(module: nn.Module) -> None:
 
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, through the faster of torch's two libraries."""
+    """`F.linear`, by the fastest means on this processor."""
     if weight.is_cpu and states.dtype == weight.dtype == torch.float32 and states.numel():
-        return with_gradient(_onednn if _onednn_pays() else F.linear, states, weight, bias)
+        return with_gradient(_float32_linear, states, weight, bias)
     return F.linear(states, weight, bias)
 
 
@@ -80,11 +83,37 @@ class _Product(torch.autograd.Function):
 
 def weight_gradient(weight: Tensor, gradient: Tensor, states: Tensor) -> Tensor | None:
     """What autograd is to add to the weight's gradient; or None, if that has been done here."""
-    if weight.is_leaf and weight.grad is not None and not _onednn_pays():
-        # Made apart and then added, it would cross the memory three more times.
-        weight.grad.addmm_(gradient.T, states)
-        return None
+    # Made apart and then added, it would cross the memory three more times.
+    if weight.is_leaf and (total := weight.grad) is not None:
+        if total.is_contiguous() and (kernels := _own_kernels(total, gradient, states)):
+            _multiply(kernels, total, gradient.T, states.T, add=True)
+            return None
+        if not _onednn_pays():
+            total.addmm_(gradient.T, states)
+            return None
     return linear(gradient.T, states.T)
+
+
+def _float32_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (kernels := _own_kernels(states, weight)):
+        return (_onednn if _onednn_pays() else F.linear)(states, weight, bias)
+    out = states.new_empty((*states.shape[:-1], len(weight)))
+    rows = states.reshape(-1, states.shape[-1])
+    _multiply(kernels, out.view(len(rows), len(weight)), rows, weight, add=False)
+    return out if bias is None else out.add_(bias)
+
+
+def _own_kernels(*tensors: Tensor) -> Kernels | None:
+    kernels = _on_amd() and torch.get_num_threads() <= _MOST_THREADS and kernels_for(*tensors)
+    return kernels if kernels and kernels.has("product") else None
+
+
+def _multiply(kernels: Kernels, out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
+    """`out` gets `a @ b.T`. The factors may have any strides."""
+    if a.shape[1] != b.shape[1] or out.shape != (len(a), len(b)):
+        raise ValueError(f"{list(a.shape)} does not fit a weight of {list(b.shape)}")
+    left, right = ((ctypes.c_void_p(x.data_ptr()), *x.stride()) for x in (a, b))
+    kernels("product", out, *left, *right, *out.shape, a.shape[1], int(add))
 
 
 def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -92,13 +121,17 @@ def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 @cache
+def _on_amd() -> bool:
+    with suppress(OSError):
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+@cache
 def _onednn_pays() -> bool:
     """The operator is not public, so it is tried before it is trusted."""
-    with suppress(AttributeError, OSError, RuntimeError, TypeError):
-        if (
-            torch.backends.mkl.is_available()
-            and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-        ):
+    with suppress(AttributeError, RuntimeError, TypeError):
+        if torch.backends.mkl.is_available() and _on_amd():
             weight = torch.arange(384 * 576.0, dtype=torch.float32).view(384, 576).sin()
             probe = weight[None, :7], weight, weight[0, :384]
             return torch.allclose(_onednn(*probe), F.linear(*probe), atol=1e-3)

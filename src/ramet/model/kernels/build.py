@@ -29,7 +29,11 @@ class Kernels:
         self._library = ctypes.CDLL(str(path))
         self.lanes = self("lanes")
         """How many floats a vector holds."""
-        self._word = self("word_size") if hasattr(self._library, "linear") else 0
+        self._word = self("word_size") if self.has("linear") else 0
+
+    def has(self, name: str) -> bool:
+        """Some kernels are compiled only for the processors and formats that they suit."""
+        return hasattr(self._library, name)
 
     def multiplies(self, inputs: int, outputs: int) -> bool:
         """Whether `linear` exists here, and takes a weight of this shape."""
@@ -91,6 +95,8 @@ def _argument(value: Any) -> Any:
         return ctypes.c_long(value)
     if isinstance(value, float):
         return ctypes.c_float(value)
+    if isinstance(value, ctypes.c_void_p):
+        return value
     if isinstance(value, ctypes.Structure):
         return ctypes.byref(value)
     assert value.is_contiguous()

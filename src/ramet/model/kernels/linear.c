@@ -21,12 +21,15 @@ INLINE void multiply(vec *sums, const word *weight, const vec *columns, long inp
             __builtin_prefetch(ahead + line * pace, 0, 2);
         ahead += step * down * pace / LINE;
         for (int j = 0; j < step; j++, columns += across) {
-            for (int a = 0; across > 1 && a < across; a++)
-                __builtin_prefetch(columns + 8 * across + a);
+            vec own[WIDEST];
+            for (int a = 0; a < across; a++) {
+                if (LANES == 16 && across > 1) __builtin_prefetch(columns + 8 * across + a);
+                own[a] = in_register(columns[a]);
+            }
 #pragma GCC unroll 8
             for (int i = 0; i < down; i++)
                 for (int a = 0; a < across; a++)
-                    held[i][a] = add_product(held[i][a], all(rows[i][j]), columns[a]);
+                    held[i][a] = add_product(held[i][a], all(rows[i][j]), own[a]);
         }
         for (int i = 0; i < down; i++) {
             rows[i] += step;

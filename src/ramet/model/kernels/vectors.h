@@ -59,6 +59,14 @@ INLINE vec all(float x) { return x - (vec){0}; }
 INLINE vec where(ints mask, vec a, vec b) { return (vec)(((ints)a & mask) | ((ints)b & ~mask)); }
 INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
 
+// Tuning for AMD, GCC would load a factor anew for each of its products, and lose a third.
+INLINE vec in_register(vec x) {
+#ifdef __AVX__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 // Products take their factors as `word`s of PACK numbers: two bfloat16s where the processor can
 // multiply those as a pair, and otherwise one float32. `load_words` fills a vector with them.
 typedef float word __attribute__((may_alias));

@@ -70,7 +70,8 @@ def measure(peak: Callable, python: str, peer: str, flags: list[str], env: dict)
     if not lines:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
     found = json.loads(lines[-1]) | {"flops": (before + peak()) / 2}
-    return found | {k: statistics.median(v[1:]) for k, v in found.items() if k.endswith("seconds")}
+    timed = {key: steps[1:] or steps for key, steps in found.items() if key.endswith("seconds")}
+    return found | {key: statistics.median(steps) for key, steps in timed.items()}
 
 
 def compare(name: str, args: argparse.Namespace, flags: list[str], run: Callable) -> bool:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from itertools import product
 
 import compare
 import numpy as np
@@ -21,14 +22,20 @@ from ramet.model.source import Source
 
 
 def episodes() -> None:
-    """With no reuse, as its budget covers the whole of a small step and little of a large one."""
+    """With reuse and without, as its budget covers all of a small step and little of a large one.
+
+    The large step gets no warm-up, which can only count against it.
+    """
     peak = partial(compare.peak_flops, torch.float32, torch.device("cpu"))
-    for scale in (1, 10, 1):
-        flags = ["short", "--steps=2", f"--scale={scale}", "--reuse-mb=0"]
+    for reuse, (scale, count) in product((0, 2048), ((1, 4), (10, 1))):
+        flags = ["short", f"--steps={count}", f"--scale={scale}", f"--reuse-mb={reuse}"]
         found = compare.measure(peak, sys.executable, "ramet", flags, {})
-        took = f"{found['seconds']:.0f} s, of which sampling {found['sample_seconds']:.0f} s"
-        held, speed = found["peak_bytes"] / 1e9, found["flops"] / 1e9
-        print(f"{64 * scale}: {took}, {held:.1f} GB, at a peak of {speed:.0f} GFLOP/s", flush=True)
+        print(
+            f"{64 * scale} episodes, --reuse-mb {reuse}: {found['tokens']} tokens, "
+            f"{found['seconds']:.1f} s, of which sampling {found['sample_seconds']:.1f} s, "
+            f"{found['peak_bytes'] / 1e9:.1f} GB, at a peak of {found['flops'] / 1e9:.0f} GFLOP/s",
+            flush=True,
+        )
 
 
 def path() -> None:

@@ -7,6 +7,7 @@ logits by itself. So a wrong mask, position or token shows in `logprob_gap` as b
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,24 @@ _LEAST_SHARE = 0.3
 """With fewer of a pass's rows kept, picking out the others costs more than is saved."""
 
 
+@dataclass(frozen=True)
+class Recalled:
+    """Where the rows of one of the learner's passes lie in the tables."""
+
+    tables: dict[nn.Module, Tensor]
+    rows: Tensor
+    absent: Tensor
+    """The rows of the pass that were not kept."""
+
+    def missing(self, states: Tensor) -> Tensor:
+        return states.reshape(len(self.rows), -1)[self.absent]
+
+    def output(self, layer: nn.Module, missing: Tensor, out: Tensor | None = None) -> Tensor:
+        """The layer's whole output, given that for the absent rows."""
+        kept = torch.index_select(self.tables[layer], 0, self.rows, out=out)
+        return kept.index_copy_(0, self.absent, missing)
+
+
 class Activations:
     """A table for each layer, filled a row a token until it is full. Empty until `reserve`."""
 
@@ -32,7 +51,7 @@ class Activations:
         self.capacity, self.paused = 0, False
         self._tables: dict[nn.Module, Tensor] = {}
         self._writing: slice | None = None
-        self._reading: tuple[Tensor, Tensor] | None = None
+        self.recalled: Recalled | None = None
         self.forget()
 
     def reserve(self, module: nn.Module, size: int) -> None:
@@ -103,24 +122,14 @@ class Activations:
             yield 0
             return
         absent = np.flatnonzero(~kept)
-        self._reading = torch.from_numpy(rows[nodes] * kept), torch.from_numpy(absent)
+        self.recalled = Recalled(self._tables, *map(torch.from_numpy, (rows[nodes] * kept, absent)))
         try:
             yield len(nodes) - len(absent)
         finally:
-            self._reading = None
-
-    def readers(self, *layers: nn.Module) -> list[Callable[[], Tensor]] | None:
-        """If this pass has all its rows kept, a function for each layer that gives its output."""
-        if (
-            not self._reading
-            or len(self._reading[1])
-            or not all(map(self._tables.__contains__, layers))
-        ):
-            return None
-        return [partial(self._tables[layer].index_select, 0, self._reading[0]) for layer in layers]
+            self.recalled = None
 
     def _forward(self, layer: nn.Linear, own: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
-        if self._reading is None:
+        if self.recalled is None:
             out = own(states)
             if (room := self.room(layer)) is not None:
                 room.copy_(out.view(room.shape))
@@ -128,10 +137,9 @@ class Activations:
         return with_gradient(partial(self._recall, layer), states, layer.weight, layer.bias)
 
     def _recall(self, layer: nn.Linear, states: Tensor, *weights: Tensor) -> Tensor:
-        assert self._reading
-        rows, absent = self._reading
+        assert self.recalled
         out = states.new_empty((*states.shape[:-1], layer.out_features))
-        flat = torch.index_select(self._tables[layer], 0, rows, out=out.view(len(rows), -1))
-        if len(absent):
-            flat.index_copy_(0, absent, linear(states.reshape(len(rows), -1)[absent], *weights))
+        self.recalled.output(
+            layer, linear(self.recalled.missing(states), *weights), out.flatten(0, -2)
+        )
         return out

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ramet.model.activations import Activations
+from ramet.model.activations import Activations, Recalled
 from ramet.model.attention import attend
 from ramet.model.kernels.build import Kernels, kernels_for
 from ramet.model.kernels.rows import Rotate, SwiGLU
@@ -34,34 +34,39 @@ def fuse_layers(module: nn.Module, kept: Activations) -> None:
 
 def _mlp(layer: Any, kept: Activations, states: Tensor) -> Tensor:
     parts = layer.gate_proj, layer.up_proj, layer.down_proj
-    readers = kept.readers(*parts)
-    if readers and all(part.bias is None for part in parts) and (kernels := kernels_for(states)):
-        return _KeptMLP.apply(kernels, readers, states, *(part.weight for part in parts))
+    recalled = kept.recalled
+    plain = recalled and all(part in recalled.tables and part.bias is None for part in parts)
+    if plain and (kernels := kernels_for(states)):
+        return _KeptMLP.apply(kernels, recalled, parts, states, *(part.weight for part in parts))
     gate, up = layer.gate_proj(states), layer.up_proj(states)
     kernels = kernels_for(gate, up)
     return layer.down_proj(SwiGLU.run(kernels, gate, up) if kernels else layer.act_fn(gate) * up)
 
 
 class _KeptMLP(torch.autograd.Function):
-    """Only the backward pass needs the wide activations, so only it reads them."""
+    """The wide activations that the sampler kept are read only in the backward pass."""
 
     @staticmethod
     def forward(
         ctx: Any,
         kernels: Kernels,
-        readers: list[Callable[[], Tensor]],
+        recalled: Recalled,
+        parts: tuple[nn.Module, ...],
         states: Tensor,
         *weights: Tensor,
     ) -> Tensor:
-        ctx.kernels, ctx.readers, ctx.weights = kernels, readers, weights
-        ctx.save_for_backward(states)
-        return readers[2]().view_as(states)
+        ctx.kernels, ctx.recalled, ctx.parts, ctx.weights = kernels, recalled, parts, weights
+        missing = recalled.missing(states)
+        wide = linear(missing, weights[0]), linear(missing, weights[1])
+        ctx.save_for_backward(states, *wide)
+        down = linear(SwiGLU.run(kernels, *wide), weights[2])
+        return recalled.output(parts[2], down).view_as(states)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (states,), weights = ctx.saved_tensors, ctx.weights
+        (states, *wide), weights = ctx.saved_tensors, ctx.weights
+        gate, up = (own.requires_grad_() for own in map(ctx.recalled.output, ctx.parts, wide))
         with torch.enable_grad():
-            gate, up = (read().requires_grad_() for read in ctx.readers[:2])
             gated = SwiGLU.run(ctx.kernels, gate, up)
         rows, after = states.flatten(0, -2), gradient.flatten(0, -2)
         at_gate, at_up = torch.autograd.grad(gated, (gate, up), linear(after, weights[2].T))
@@ -71,7 +76,7 @@ class _KeptMLP(torch.autograd.Function):
             weight_gradient(weight, *own) if weight.requires_grad else None
             for weight, own in zip(weights, factors, strict=True)
         ]
-        return None, None, before.view_as(states), *changes
+        return None, None, None, before.view_as(states), *changes
 
 
 def _attention(layer: Any, own: Callable[..., Any], *args: Any, **inputs: Any) -> Any:

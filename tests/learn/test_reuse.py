@@ -15,8 +15,11 @@ from ramet.learn.learner import Learner
 from ramet.learn.objective import Objective
 from ramet.learn.optimizer import Optimizer
 from ramet.model.attention import TreePlan
+from ramet.model.kernels.build import kernels_for
 from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
+from ramet.model.passes import passes
+from ramet.model.trie import TokenTrie
 
 TOKEN = 2 * (32 + 16 + 16 + 48 + 48 + 32) * 4
 """The bytes that are kept for one token of the tiny Llama."""
@@ -120,6 +123,24 @@ def test_the_kept_products_are_not_formed_again(monkeypatch):
         model.activations.forget()
     weights = 2 * 32 * (32 + 16 + 16 + 3 * 48)
     assert flops[1] - flops[0] == 2 * weights * learner.tokens_computed
+
+
+def test_a_pass_that_is_partly_kept_saves_wide_activations_for_the_other_rows_alone():
+    if not kernels_for(torch.zeros(1)):
+        pytest.skip("only the kernels' MLP does this")
+    (model, batch), shapes = sampled(tiny.module(), 100 * TOKEN), []
+
+    def note(tensor):
+        if not isinstance(tensor, torch.nn.Parameter):
+            shapes.append(tensor.shape)
+        return tensor
+
+    # The backward pass, which reads the tables one layer at a time, is not counted.
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        trie = TokenTrie.merge([sample.ids[:-1] for sample in batch.samples])
+        (run,) = passes(model, trie, len(trie), reuse=True)
+    assert 0 < (missing := run.tokens_computed - run.tokens_reused) < run.tokens_computed
+    assert [shape.numel() for shape in shapes if shape[-1] == 48] == [missing * 48] * 4
 
 
 def test_the_gap_still_shows_a_wrong_mask(monkeypatch):

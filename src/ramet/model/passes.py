@@ -10,7 +10,6 @@ however many micro-batches read it, and a path may be longer than any of them.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -55,8 +54,8 @@ def passes(
         computed = len(own) + (len(nodes) if start == 0 else 0)
         with _checkpointing(model, checkpointing), model.activations.recalling(kept, own) as reused:
             with timed("learning: layers, forward"):
-                hidden = model.extend(trie.values[own], trie.holding(reader.slots), own, reader)
-            yield Pass(start, hidden, partial(reader.backward, hidden), computed, reused)
+                hidden = reader.forward(trie, own)
+            yield Pass(start, hidden, reader.backward, computed, reused)
 
 
 def _runs(size: int, budget: int) -> list[tuple[int, int]]:
@@ -94,13 +93,18 @@ class _Reader:
     """One run's key store: its ancestors' rows from the stems, then its own."""
 
     def __init__(self, stems: _Stems, ancestors: Ids, start: int, stop: int) -> None:
-        self.slots = np.zeros(stop, np.int64)
-        self.slots[np.r_[ancestors, start:stop]] = np.arange(len(ancestors) + stop - start)
+        self._slots = np.zeros(stop, np.int64)
+        self._slots[np.r_[ancestors, start:stop]] = np.arange(len(ancestors) + stop - start)
         own = np.flatnonzero((stems.nodes >= start) & (stems.nodes < stop))
         self._stems, tensor = stems, stems.model.tensor
         self._read = tensor(np.searchsorted(stems.nodes, ancestors))
         self._own, self._own_rows = tensor(own), tensor(stems.nodes[own] - start)
         self._links: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def forward(self, trie: TokenTrie, own: Ids) -> Tensor:
+        model = self._stems.model
+        self._hidden = model.extend(trie.values[own], trie.holding(self._slots), own, self)
+        return self._hidden.detach()
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._stems.states:
@@ -114,14 +118,17 @@ class _Reader:
             joined.append(torch.cat([past, new]))
         return joined[0], joined[1]
 
-    def backward(self, hidden: Tensor, gradient: Tensor) -> None:
+    def backward(self, gradient: Tensor) -> None:
         owed = [(own, left[self._own].to(own.dtype)) for _, own, left in self._links.values()]
-        pairs = [(hidden, gradient), *(pair for pair in owed if pair[0].requires_grad)]
+        pairs = [(self._hidden, gradient), *(pair for pair in owed if pair[0].requires_grad)]
         torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
         for past, _, left in self._links.values():
             assert past.grad is not None
             left.index_add_(0, self._read, past.grad.float())
+        # The graph's small nodes lie between the freed activations, and would keep the allocator
+        # from joining those for the next pass.
         self._links.clear()
+        del self._hidden
 
 
 @contextmanager

@@ -34,7 +34,7 @@ VLLM = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
 }
-MICRO_BATCH = {"short": 16, "schema": 1, "turns": 4, "no-sharing": 8}
+MICRO_BATCH = {"short": 8, "schema": 1, "turns": 4, "no-sharing": 2}
 """In episodes. `--micro-batches` tries others."""
 SHORT_IN_FLOAT32 = 5
 """The target on `short` where there is no bfloat16."""

@@ -28,7 +28,8 @@ pytestmark = pytest.mark.skipif(
 )
 MACHINES = ["native"]
 if platform.machine() == "x86_64" and "avx2" in Path("/proc/cpuinfo").read_text():
-    MACHINES += ["haswell", "x86-64"]
+    # The last has AVX-512's sixteen lanes in narrower instructions, so any processor tests them.
+    MACHINES += ["haswell", "x86-64", "x86-64 -D__AVX512F__"]
 PAIRS = ["-march=skylake-avx512", "-DBFLOAT16", f"-include{Path(__file__).with_name('pairs.h')}"]
 LOOSE = {"atol": 2e-4, "rtol": 0}
 compiled = cache(lambda *flags: build.build(["gcc", *flags]))
@@ -49,7 +50,7 @@ def kernels(request, dtype):
         if dtype != torch.bfloat16 or "avx512bw" not in Path("/proc/cpuinfo").read_text():
             pytest.skip("pairs are of bfloat16, and their stand-in needs AVX-512")
         return compiled(*PAIRS)
-    return compiled(f"-march={request.param}", *["-DBFLOAT16"] * (dtype == torch.bfloat16))
+    return compiled(*f"-march={request.param}".split(), *["-DBFLOAT16"] * (dtype == torch.bfloat16))
 
 
 def assert_same_with_gradients(ours, formula, *inputs):
@@ -128,7 +129,8 @@ def test_attention_sees_the_ancestors_of_any_rows_in_any_slots(kernels, dtype, s
 @pytest.mark.parametrize("machine", [*MACHINES, None])
 @pytest.mark.parametrize("width", [1, 5, 256, 49_157])
 def test_the_softmax(machine, width, monkeypatch):
-    monkeypatch.setattr(build, "load", lambda dtype: machine and compiled(f"-march={machine}"))
+    kernels = machine and compiled(*f"-march={machine}".split())
+    monkeypatch.setattr(build, "load", lambda dtype: kernels)
     logits = (
         torch.randn(4, width, generator=torch.manual_seed(0)) * torch.tensor([[0], [1], [9], [40]])
         - 100

@@ -41,11 +41,12 @@ SHORT_IN_FLOAT32 = 5
 
 
 def peak_flops(dtype: torch.dtype, device: torch.device) -> float:
+    """By ramet's product or torch's, whichever is faster here."""
     size = 8192 if device.type == "cuda" else 2048
     a, best = torch.randn(size, size, dtype=dtype, device=device), 0.0
-    for _ in range(20):
+    for multiply in (linear, torch.nn.functional.linear) * 15:
         start = time.perf_counter()
-        float(linear(a, a)[0, 0])
+        float(multiply(a, a)[0, 0])
         best = max(best, 2 * size**3 / (time.perf_counter() - start))
     return best
 

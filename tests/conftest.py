@@ -11,6 +11,9 @@ from hypothesis import settings
 
 from ramet.cli import main
 
+# No result may depend on this machine's precision, in any process. A test of bfloat16 asks for it.
+os.environ["RAMET_BFLOAT16"] = "0"
+
 settings.register_profile("ramet", derandomize=True, deadline=None, database=None)
 settings.load_profile("ramet")
 

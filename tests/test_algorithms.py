@@ -115,16 +115,32 @@ def test_an_adaptive_weight_falls_under_the_target_and_rises_over_it(train):
     assert [row["kl_weight"] for row in rows] == pytest.approx(expected)
 
 
-def test_a_gradient_that_is_not_finite_is_skipped_and_counted(flags, model_folder, caplog):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gradient_that_is_not_finite_is_skipped_and_counted(flags, model_folder, caplog, dtype):
     def loss(tokens):
         return tokens.logprobs * math.nan
 
     options = {"model": model_folder, "data": "data.jsonl", "reward": "mine.py:letters"}
+    options |= {"dtype": dtype}
     summary = ramet.train(**options, loss=loss, steps=2, max_new_tokens=2, out="run", quiet=True)
     assert summary["updates_skipped"] == 2 and "not finite" in caplog.text
     assert "NaN" not in Path("run/metrics.jsonl").read_text()
     ours, fresh = (load_file(Path(f, "model.safetensors")) for f in ("run/model", model_folder))
     assert all(torch.equal(ours[name], fresh[name]) for name in fresh)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_training_in_bfloat16_keeps_the_checkpoints_own_precision(train, stored):
+    base = tiny.save("base")
+    tiny.AutoModelForCausalLM.from_pretrained(base, dtype=stored).save_pretrained(base)
+    _, run = train(f"--model {base} --dtype bfloat16 --steps 1 --lr 1e-6")
+    before = load_file("base/model.safetensors")
+    after = tiny.AutoModelForCausalLM.from_pretrained(run / "model").state_dict()
+    assert {weight.dtype for weight in after.values()} == {stored}
+    if stored == torch.float32:
+        # Adam's first step moves a weight by the learning rate. Rounding would move it by 1e-4.
+        moved = max((after[name] - before[name]).abs().max() for name in before)
+        assert moved == pytest.approx(1e-6, rel=0.2)
 
 
 class Endless(ramet.Env):

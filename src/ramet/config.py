@@ -299,7 +299,7 @@ class Config(Section):
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto is bfloat16 where the hardware has it."""
+    """auto is bfloat16 where the hardware has it, unless RAMET_BFLOAT16 is 0."""
     micro_batch_tokens: Count | None = None
     """Trie tokens in one pass. It sets the memory used, and does not change the gradient. By
     default 4096 with CUDA, and otherwise 768 to 4096 by the model's size."""

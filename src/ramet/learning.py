@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ramet.config import Config
@@ -14,12 +15,14 @@ from ramet.learn.objective import Objective, Terms
 from ramet.learn.optimizer import Optimizer
 from ramet.learn.reference import Reference
 from ramet.learn.state import load_state, save_state
+from ramet.model.load import load_weights
 from ramet.model.model import Model
 from ramet.model.source import Source
 from ramet.model.value import Critic
 from ramet.plugins.algorithm import WITH_CRITIC
+from ramet.prompts import model_source
 from ramet.rollout.renderer import Renderer
-from ramet.weights import critic_source, write_model
+from ramet.weights import critic_source, keeps_float32, write_model
 
 
 class Learners(Protocol):
@@ -77,6 +80,9 @@ class Learning(Learner):
             weight_decay=config.weight_decay,
             max_grad_norm=config.max_grad_norm,
         )
+        self._keeps_float32 = model.dtype != torch.float32 and keeps_float32(config)
+        if self._keeps_float32:
+            self._unround(model_source(config))
         # A reference or a critic is compared with the learner's own passes, rounding and all.
         alone = not (self.reference or critic or config.lora_dropout)
         once = config.mini_batches * config.update_epochs == 1 and not config.on_ray(training=True)
@@ -101,4 +107,8 @@ class Learning(Learner):
         load_state(self.optimizer, folder)
 
     def write_model(self, folder: Path, renderer: Renderer, step: int) -> None:
-        write_model(folder, self.model.module, self.model.adapter, renderer, step)
+        with self.optimizer.masters_in_place() if self._keeps_float32 else nullcontext():
+            write_model(folder, self.model.module, self.model.adapter, renderer, step)
+
+    def _unround(self, source: Source) -> None:
+        self.optimizer.start_from("policy", load_weights(source, torch.float32)[0])

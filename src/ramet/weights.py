@@ -10,7 +10,13 @@ from ramet.core.errors import InputError
 from ramet.core.sampling import derive_seed
 from ramet.core.store import FORMAT
 from ramet.model.hardware import make_repeatable
-from ramet.model.load import check_layers, context_limit, load_model, load_tokenizer
+from ramet.model.load import (
+    check_layers,
+    context_limit,
+    is_stored_in_float32,
+    load_model,
+    load_tokenizer,
+)
 from ramet.model.lora import Lora
 from ramet.model.model import Model
 from ramet.model.source import Source
@@ -37,6 +43,11 @@ def lora_of(config: Config) -> Lora | None:
     if config.lora_targets and not own:
         check_layers(source, config.lora_targets)
     return Lora(rank, alpha or 2 * rank, config.lora_targets, config.lora_dropout, seed)
+
+
+def keeps_float32(config: Config) -> bool:
+    """Whether all weights of a float32 checkpoint train, and so are read and saved unrounded."""
+    return not lora_of(config) and is_stored_in_float32(model_source(config))
 
 
 def load_policy(config: Config, max_context: int, lora: Lora | None) -> Model:

@@ -20,7 +20,7 @@ from ramet.learn.shares import shares
 from ramet.model.load import load_weights
 from ramet.prompts import model_source
 from ramet.rollout.renderer import Renderer
-from ramet.weights import lora_of, write_model
+from ramet.weights import keeps_float32, lora_of, write_model
 
 
 class Group:
@@ -76,18 +76,19 @@ class Group:
     def check_sees(self, folder: Path) -> None:
         self._all("see", folder.absolute())
 
-    def parts(self) -> list[Any]:
+    def parts(self, dtype: str | None = None) -> list[Any]:
         """References to the weights as they are now. They do not pass through this process."""
-        return [rank.part.remote() for rank in self.ranks]
+        return [rank.part.remote(dtype or self.dtype) for rank in self.ranks]
 
     def write_model(self, folder: Path, renderer: Renderer, step: int) -> None:
         config = self.config
+        dtype = "float32" if keeps_float32(config) else self.dtype
         module, adapter = self._whole or load_weights(
-            model_source(config), getattr(torch, self.dtype), lora_of(config)
+            model_source(config), getattr(torch, dtype), lora_of(config)
         )
         # An inference engine is given a model at every step.
         self._whole = (module, adapter) if config.external else None
-        copy_parts(self._results(self.parts()), module)
+        copy_parts(self._results(self.parts(dtype)), module)
         write_model(folder, module, adapter, renderer, step)
 
     def check(self) -> None:

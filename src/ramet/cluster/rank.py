@@ -23,6 +23,7 @@ from ramet.learn.sharded import ShardedOptimizer, ShardedReference
 from ramet.learning import Learning
 from ramet.model.hardware import keep_freed_memory, make_repeatable, pick_device, pick_dtype
 from ramet.model.sharded import ShardedModel
+from ramet.model.source import Source
 from ramet.plugins.algorithm import own_function
 from ramet.prompts import model_source
 from ramet.web import is_loopback
@@ -34,6 +35,9 @@ _PATIENCE = datetime.timedelta(minutes=30)
 class _Learning(Learning):
     OPTIMIZER, REFERENCE = ShardedOptimizer, ShardedReference
     optimizer: ShardedOptimizer
+
+    def _unround(self, source: Source) -> None:
+        """A sharded model reads what trains in float32 to begin with."""
 
 
 class Learner:
@@ -105,8 +109,8 @@ class Learner:
     def step(self, rate: float) -> dict[str, float] | None:
         return self.learning.step(rate)
 
-    def part(self) -> Part:
-        return part_of(self.learning.model.module, self.learning.model.dtype)
+    def part(self, dtype: str) -> Part:
+        return part_of(self.learning.model.module, getattr(torch, dtype))
 
     def see(self, folder: Path) -> None:
         if not folder.is_dir():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,24 @@ class Optimizer:
 
     def gradients(self) -> list[Tensor]:
         return [master.grad for master in self._masters.values() if master.grad is not None]
+
+    @torch.no_grad()
+    def start_from(self, part: str, module: nn.Module) -> None:
+        """Give a part's masters the digits that loading `module` in bfloat16 rounded away."""
+        for name, weight in module.named_parameters():
+            self._masters[f"{part}.{name}"].copy_(weight)
+
+    @contextmanager
+    def masters_in_place(self) -> Iterator[None]:
+        """Within the block, the modules hold their float32 masters."""
+        rounded = [weight.data for weight, _ in self._pairs]
+        try:
+            for weight, master in self._pairs:
+                weight.data = master.data
+            yield
+        finally:
+            for (weight, _), data in zip(self._pairs, rounded, strict=True):
+                weight.data = data
 
     @torch.no_grad()
     def step(self, share: float = 1.0) -> dict[str, float] | None:

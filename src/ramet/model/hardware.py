@@ -31,6 +31,8 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """bfloat16 only where hardware runs it: emulated, it is ten times slower than float32."""
     if name != "auto":
         return getattr(torch, name)
+    if os.environ.get("RAMET_BFLOAT16") == "0":
+        return torch.float32
     if device.type == "cuda":
         fast = torch.cuda.get_device_capability(device)[0] >= 8
     else:

@@ -34,6 +34,10 @@ def ties_embeddings(source: Source) -> bool:
     return bool(getattr(_config(source), "tie_word_embeddings", False))
 
 
+def is_stored_in_float32(source: Source) -> bool:
+    return _config(source).dtype == torch.float32
+
+
 def configured_end_ids(source: Source) -> list[int]:
     """The end tokens of the generation config, or of the model's config where it has none."""
     try:

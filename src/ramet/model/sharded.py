@@ -94,8 +94,8 @@ class ShardedModel(Model):
         """One unit is whole at a time. What trains is float32, and is its own master."""
         wholes = [weight for weight in unit.parameters() if not hasattr(weight, "placements")]
         for weight in wholes:
-            data = self._stored.pop(weight, weight.data).to(self.dtype)
-            weight.data = data.float() if weight.requires_grad else data
+            data = self._stored.pop(weight, weight.data)
+            weight.data = data.to(torch.float32 if weight.requires_grad else self.dtype)
         return wholes
 
     def _call(self, forward: Callable[[], Tensor]) -> Tensor:

@@ -24,7 +24,7 @@ import workload
 from transformers import AutoConfig
 
 from ramet.model.hardware import pick_device, pick_dtype
-from ramet.model.products import linear
+from ramet.model.patches.products import linear
 
 # ramet tunes glibc's allocator in this way by itself, so the peers get the same.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}

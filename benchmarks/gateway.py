@@ -19,15 +19,15 @@ import aiohttp
 from aiohttp import web
 from transformers import AutoTokenizer
 
+from ramet.commands.serve import Conversations
+from ramet.core.http import listening
 from ramet.core.sampling import Sampling
-from ramet.gateway.routes import gateway
-from ramet.job import Job
-from ramet.plugins.engines import chat_client
+from ramet.rollout.gateway.routes import gateway
 from ramet.rollout.rules import Rules
 from ramet.runs.folder import RunFolder
-from ramet.samplers import open_sampler
-from ramet.serving import Conversations
-from ramet.web import listening
+from ramet.runtime.job.job import Job
+from ramet.runtime.registry.engines import chat_client
+from ramet.runtime.samplers import open_sampler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IN_FLIGHT, CONVERSATIONS, TURNS, TARGET_MS = 256, 1024, 4, 5.0

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import ramet
-from ramet.presets import PRESETS
+from ramet.config.presets import PRESETS
 
 SHOP = str(Path(__file__).with_name("shop.toml"))
 

@@ -14,9 +14,9 @@ import torch
 import workload
 
 import ramet
-from ramet.learn.batch import Batch, Sample
-from ramet.learn.learner import Learner
-from ramet.learn.objective import Objective
+from ramet.learner.batch import Batch, Sample
+from ramet.learner.learner import Learner
+from ramet.learner.objective import Objective
 from ramet.model.load import load_model
 from ramet.model.source import Source
 

@@ -10,7 +10,7 @@ import tempfile
 import time
 
 import ramet
-from ramet.engines.runner import TrieRunner
+from ramet.engines.local.runner import TrieRunner
 
 EPISODES, TURNS = 512, 3
 

@@ -4,8 +4,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from ramet.config import Config
-from ramet.flags import HEADINGS
+from ramet.commands.cli.flags import HEADINGS
+from ramet.config.schema import Config
 
 OPENING = """\
 # Options

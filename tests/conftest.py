@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 
-from ramet.cli import main
+from ramet.commands.cli.main import main
 
 # No result may depend on this machine's precision, in any process. A test of bfloat16 asks for it.
 os.environ["RAMET_BFLOAT16"] = "0"

@@ -335,6 +335,6 @@ def installed(patch):
     }
     for name, members in modules.items():
         patch.setitem(sys.modules, name, SimpleNamespace(__spec__=None, **members))
-    patch.setattr("ramet.engines.lmdeploy._has_gpu", lambda: True)
+    patch.setattr("ramet.engines.external.lmdeploy._has_gpu", lambda: True)
     patch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     yield

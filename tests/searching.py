@@ -7,9 +7,9 @@ from contextlib import contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from ramet import Env, Step, Task, Turn
-from ramet.job import Job
-from ramet.plugins.search import Grower
 from ramet.rollout.rules import Rules
+from ramet.runtime.job.job import Job
+from ramet.runtime.registry.search import Grower
 
 
 class Letters:

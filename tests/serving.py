@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack, closing, contextmanager, suppress
 
 import psutil
 
+from ramet.core.http import listening
 from ramet.core.threads import Loop
-from ramet.web import listening
 
 
 @contextmanager

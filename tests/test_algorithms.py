@@ -13,12 +13,12 @@ from files import read_rows
 from safetensors.torch import load_file
 
 import ramet
-from ramet.config import Config
-from ramet.learn.objective import Objective
-from ramet.presets import PRESETS
+from ramet.config.load import load_config
+from ramet.config.presets import PRESETS
+from ramet.config.schema import Config
+from ramet.learner.objective import Objective
 from ramet.runs.health import Collapse
-from ramet.settings import load_config
-from ramet.trainer import Trainer
+from ramet.training.step import Trainer
 
 OWN = """
 def centered(tree):
@@ -230,7 +230,7 @@ def test_bad_options_get_one_message_before_the_weights_load(
     (here / "coded").mkdir()
     coded = {"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}
     (here / "coded/config.json").write_text(json.dumps(coded))
-    monkeypatch.delattr("ramet.weights.load_model")
+    monkeypatch.delattr("ramet.runtime.policy_model.load_model")
     assert message in command(f"train {flags} {extra}").refusal()
 
 

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file
 
 import ramet
 from ramet import Score, Task, Tree, Turn
-from ramet.job import Job
 from ramet.rewards import judge
 from ramet.runs.stats import summarize
-from ramet.sets import training_sets
+from ramet.runtime.job.job import Job
+from ramet.runtime.job.splits import training_sets
 
 
 @pytest.fixture
@@ -162,6 +162,6 @@ def test_a_scorer_that_evaluates_answers_runs_no_code(here, name):
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(command, small, monkeypatch, flags, message):
-    monkeypatch.delattr("ramet.weights.load_model")
+    monkeypatch.delattr("ramet.runtime.policy_model.load_model")
     write_rows("bad.jsonl", [{"level": "###"}])
     assert message in command(f"train {small} --held-out 0 {flags}").refusal()

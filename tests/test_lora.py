@@ -11,7 +11,7 @@ from files import read_rows
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from ramet.learn.reference import Reference
+from ramet.learner.reference import Reference
 from ramet.model.lora import Lora, add_adapter
 
 IDS = torch.tensor([[5, 6, 7, 8]])

@@ -23,9 +23,9 @@ from files import write_rows
 from serving import served
 
 import ramet
-from ramet import job
-from ramet.settings import layered
-from ramet.web import listening
+from ramet.config.load import layered
+from ramet.core.http import listening
+from ramet.runtime.job import job
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -115,7 +115,7 @@ def small(monkeypatch, model):
         engine = stack.enter_context(served(fake_engines.vllm(fake_engines.Sampler(model))))
         monkeypatch.setattr(job, "layered", shrunk)
         monkeypatch.setattr("ramet.runs.display.Display.say", stop)
-        for module in ("ramet.serving", "ramet.viewer.server"):
+        for module in ("ramet.commands.serve", "ramet.commands.view.server"):
             monkeypatch.setattr(f"{module}.listening", briefly)
         monkeypatch.setenv("WANDB_MODE", "offline")
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

@@ -13,7 +13,7 @@ import pytest
 from files import read_rows, write_rows
 from letters import ROWS
 
-from ramet.cli import main
+from ramet.commands.cli.main import main
 from ramet.runs.folder import RunFolder
 
 EVERYTHING = (
@@ -22,7 +22,7 @@ EVERYTHING = (
 )
 # Children fork from a server that has imported everything, so that each starts at once.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["ramet.training", "peft"])
+processes.set_forkserver_preload(["ramet.training.loop", "peft"])
 
 
 def outcome(run):
@@ -176,7 +176,7 @@ def test_a_full_disk_gets_one_message_and_the_last_checkpoint_works(
     with monkeypatch.context() as patch:
         patch.setattr(
             *(
-                ("ramet.learning.save_state", fill)
+                ("ramet.runtime.local_learner.save_state", fill)
                 if where == "checkpoint"
                 else (Path, "open", open_)
             )

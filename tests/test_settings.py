@@ -1,9 +1,9 @@
 import pytest
 
 from ramet import InputError
-from ramet.flags import Parser
-from ramet.job import Job
-from ramet.settings import dump_config, load_config, recipes
+from ramet.commands.cli.flags import Parser
+from ramet.config.load import dump_config, load_config, recipes
+from ramet.runtime.job.job import Job
 
 
 def from_flags(*arguments, source=None):

@@ -93,7 +93,7 @@ def test_a_stored_run_is_scored_again(command, flags):
 def test_bad_input_gets_one_message_before_the_weights_load(
     command, flags, monkeypatch, extra, message
 ):
-    monkeypatch.delattr("ramet.weights.load_model")
+    monkeypatch.delattr("ramet.runtime.policy_model.load_model")
     write_rows("bad.jsonl", [ROWS[0], "{"])
     write_rows("long.jsonl", [ROWS[0], {"prompt": "x " * 600}])
     assert message in command(f"train {flags} {extra}").refusal()

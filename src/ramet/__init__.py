@@ -4,7 +4,7 @@ The names here and in `ramet.rewards`, `ramet.envs` and `ramet.tools` are the pu
 modules may change.
 """
 
-from ramet.api import (
+from ramet.commands.api import (
     ask,
     check,
     evaluate,
@@ -24,9 +24,10 @@ from ramet.core.score import Score
 from ramet.core.store import read_trees
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Tree, Turn
+from ramet.core.version import VERSION
 from ramet.data.tasks import read_tasks
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "BrokenTask",

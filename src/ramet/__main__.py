@@ -1,6 +1,6 @@
 import sys
 
-from ramet.cli import main
+from ramet.commands.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,18 +7,18 @@ import pytest
 import tiny
 import torch
 
-from ramet.algorithm import Algorithm
-from ramet.cluster.group import Group
-from ramet.cluster.layout import Cluster
-from ramet.cluster.parcel import Parcel
-from ramet.job import Job
-from ramet.learn.batch import Sample, make_batch
-from ramet.learn.shares import divide
-from ramet.learn.state import read_tensors
-from ramet.learning import Learning
+from ramet.learner.batch import Sample, make_batch
+from ramet.learner.shares import divide
+from ramet.learner.state import read_tensors
 from ramet.model.load import load_model
-from ramet.prompts import model_source
-from ramet.weights import lora_of
+from ramet.runtime.cluster.group import Group
+from ramet.runtime.cluster.layout import Cluster
+from ramet.runtime.cluster.parcel import Parcel
+from ramet.runtime.job.job import Job
+from ramet.runtime.local_learner import Learning
+from ramet.runtime.policy_model import lora_of
+from ramet.runtime.prompts import model_source
+from ramet.training.algorithm import Algorithm
 
 
 @pytest.fixture(scope="module", params=[2, 3])

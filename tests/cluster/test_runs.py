@@ -13,10 +13,10 @@ from files import read_rows
 from serving import served
 
 import ramet
-from ramet.cluster.layout import plan
-from ramet.cluster.parcel import Parcel
-from ramet.job import Job
-from ramet.plugins.user_code import FOLDERS
+from ramet.runtime.cluster.layout import plan
+from ramet.runtime.cluster.parcel import Parcel
+from ramet.runtime.job.job import Job
+from ramet.runtime.registry.user_code import FOLDERS
 
 SLOW = """
 import contextlib, os, time, pathlib, ramet

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from ramet import Task
 from ramet.data.split import hold_out, order
-from ramet.job import Job
-from ramet.sets import evaluation_set, training_sets
+from ramet.runtime.job.job import Job
+from ramet.runtime.job.splits import evaluation_set, training_sets
 
 
 def ids(tasks):

@@ -21,10 +21,10 @@ from peft import LoraConfig, get_peft_model
 from serving import program, served
 
 from ramet.core.sampling import Sampling
-from ramet.engines.vllm import UNTIED
-from ramet.job import Job
+from ramet.engines.external.vllm import UNTIED
 from ramet.rollout.rules import Rules
-from ramet.samplers import open_sampler
+from ramet.runtime.job.job import Job
+from ramet.runtime.samplers import open_sampler
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STAND_INS = ("vllm", "sglang", "lmdeploy", "vllm-in-process", "lmdeploy-in-process")

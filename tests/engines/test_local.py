@@ -10,10 +10,10 @@ import tiny
 import torch
 
 from ramet.core.sampling import Sampling
-from ramet.engines.draw import draw
-from ramet.engines.local import LocalEngine
-from ramet.learn.batch import Sample
-from ramet.learn.learner import Learner
+from ramet.engines.local.draw import draw
+from ramet.engines.local.engine import LocalEngine
+from ramet.learner.batch import Sample
+from ramet.learner.learner import Learner
 from ramet.model.model import Model
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 9], [8], [1, 2, 3, 4, 5, 6, 7]]

@@ -2,8 +2,8 @@ import tiny
 from scripted import played
 
 from ramet import Task
-from ramet.job import Job
 from ramet.rollout.renderer import Renderer
+from ramet.runtime.job.job import Job
 
 GOLD = "SELECT name FROM pets WHERE kind = 'dog'"
 

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ramet import Score, Task, Tree, Turn
-from ramet.algorithm import Algorithm
 from ramet.core.sampling import Sampling
 from ramet.core.task import ENV
-from ramet.job import Job
-from ramet.learn.batch import flat_tokens, make_batch, samples_of
-from ramet.learn.credit import normalized, whitened
-from ramet.learn.gae import explained_variance, gae
-from ramet.learn.paths import paths_of
+from ramet.learner.batch import flat_tokens, make_batch, samples_of
+from ramet.learner.credit import normalized, whitened
+from ramet.learner.gae import explained_variance, gae
+from ramet.learner.paths import paths_of
+from ramet.runtime.job.job import Job
+from ramet.training.algorithm import Algorithm
 
 
 def leaf(reward, tokens=2, **fields):

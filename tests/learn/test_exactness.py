@@ -9,10 +9,10 @@ import pytest
 import tiny
 import torch
 
-from ramet.learn.batch import Batch, Sample
-from ramet.learn.learner import Learner
-from ramet.learn.objective import Objective
-from ramet.learn.optimizer import Optimizer
+from ramet.learner.batch import Batch, Sample
+from ramet.learner.learner import Learner
+from ramet.learner.objective import Objective
+from ramet.learner.optimizer import Optimizer
 from ramet.model.attention import TreePlan
 from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model

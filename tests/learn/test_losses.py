@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ramet.algorithm import Algorithm
-from ramet.job import Job
-from ramet.learn.batch import Sample, make_batch
-from ramet.learn.learner import Learner
-from ramet.learn.loss import Tokens, cispo, clipped, gspo, k3, rloo, value_loss
+from ramet.learner.batch import Sample, make_batch
+from ramet.learner.learner import Learner
+from ramet.learner.loss import Tokens, cispo, clipped, gspo, k3, rloo, value_loss
 from ramet.model.model import Model
+from ramet.runtime.job.job import Job
+from ramet.training.algorithm import Algorithm
 
 
 def tokens(ratios, advantage):

@@ -9,11 +9,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ramet.core.sampling import Sampling
-from ramet.engines.local import LocalEngine
-from ramet.learn.batch import Batch, Sample
-from ramet.learn.learner import Learner
-from ramet.learn.objective import Objective
-from ramet.learn.optimizer import Optimizer
+from ramet.engines.local.engine import LocalEngine
+from ramet.learner.batch import Batch, Sample
+from ramet.learner.learner import Learner
+from ramet.learner.objective import Objective
+from ramet.learner.optimizer import Optimizer
 from ramet.model.attention import TreePlan
 from ramet.model.kernels.build import kernels_for
 from ramet.model.lora import Lora, add_adapter
@@ -95,8 +95,8 @@ def test_it_is_exact_with_an_adapter_and_with_checkpointing(targets, checkpointi
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 @pytest.mark.parametrize("onednn", [False, True])
 def test_it_is_exact_through_either_library(onednn, monkeypatch):
-    monkeypatch.setattr("ramet.model.products._on_amd", lambda: False)
-    monkeypatch.setattr("ramet.model.products._onednn_pays", lambda: onednn)
+    monkeypatch.setattr("ramet.model.patches.products._on_amd", lambda: False)
+    monkeypatch.setattr("ramet.model.patches.products._onednn_pays", lambda: onednn)
     model, batch = sampled(tiny.module())
     assert error(model, batch, tiny.module(), micro_batch_tokens=40) < 1e-4
 
@@ -112,8 +112,8 @@ def test_in_bfloat16_every_pass_reaches_the_float32_masters():
 
 
 def test_the_kept_products_are_not_formed_again(monkeypatch):
-    monkeypatch.setattr("ramet.model.products._on_amd", lambda: False)
-    monkeypatch.setattr("ramet.model.products._onednn_pays", lambda: False)
+    monkeypatch.setattr("ramet.model.patches.products._on_amd", lambda: False)
+    monkeypatch.setattr("ramet.model.patches.products._onednn_pays", lambda: False)
     (model, batch), flops = sampled(tiny.module()), []
     for _ in range(2):
         model.module.zero_grad()

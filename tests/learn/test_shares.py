@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ramet.learn.batch import Sample
-from ramet.learn.shares import divide, shares
+from ramet.learner.batch import Sample
+from ramet.learner.shares import divide, shares
 
 
 def nodes(samples):

@@ -5,9 +5,9 @@ import pytest
 import tiny
 import torch
 
-from ramet.learn.batch import Batch, Sample
-from ramet.learn.learner import Learner
-from ramet.learn.objective import Objective
+from ramet.learner.batch import Batch, Sample
+from ramet.learner.learner import Learner
+from ramet.learner.objective import Objective
 from ramet.model.flex import BLOCK, FlexPlan
 from ramet.model.model import Model
 from ramet.model.trie import TokenTrie

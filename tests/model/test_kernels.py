@@ -14,12 +14,12 @@ import tiny
 import torch
 from torch.nn import functional as F
 
-from ramet.engines.runner import Stream, TrieRunner
-from ramet.model import products
+from ramet.engines.local.runner import Stream, TrieRunner
 from ramet.model.attention import TreePlan
 from ramet.model.kernels import build
 from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU, accumulate
 from ramet.model.model import Model
+from ramet.model.patches import products
 from ramet.model.softmax import Softmax
 from ramet.model.trie import TokenTrie
 

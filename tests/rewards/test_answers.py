@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ramet.core.answers import answer_block, blocks, last_boxed, visible
 from ramet.rewards import Gsm8kReward, IfEvalReward, MathReward, SqlReward, format_penalty, judge
-from ramet.rewards.answers import answer_block, blocks, last_boxed, visible
 from ramet.rewards.math import find_answer
 from ramet.rewards.numbers import final_number
 

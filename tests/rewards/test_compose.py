@@ -5,9 +5,9 @@ import tiny
 from scripted import played
 
 from ramet import Env, Step, Task
-from ramet.job import Job
 from ramet.rewards import Gsm8kReward, for_trl, format_penalty, judge, length_penalty, weighted
 from ramet.rollout.renderer import Renderer
+from ramet.runtime.job.job import Job
 
 
 async def slow_half(task, episode):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ramet import BrokenTask
+from ramet.data.sql.compare import difference
+from ramet.data.sql.database import Result
 from ramet.rewards import SqlReward, judge, sql
-from ramet.sql.compare import difference
-from ramet.sql.database import Result
 
 KINDS, NAMES = "SELECT kind FROM pets", "SELECT name FROM pets"
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT MAX(i) FROM n"

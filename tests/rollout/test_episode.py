@@ -8,7 +8,7 @@ from scripted import Scripted, played
 
 from ramet import Env, Score, Step, Task
 from ramet.core.sampling import Sampling
-from ramet.learn.batch import make_batch, samples_of
+from ramet.learner.batch import make_batch, samples_of
 from ramet.rollout.episode import independent
 from ramet.rollout.policy import Policy
 from ramet.rollout.renderer import Renderer

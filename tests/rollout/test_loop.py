@@ -13,9 +13,9 @@ from scripted import Scripted, played
 import ramet
 from ramet import BrokenTask, Env, Step, Task
 from ramet.core.sampling import Sampling
-from ramet.engines.local import LocalEngine
-from ramet.learn.batch import samples_of
-from ramet.learn.learner import Learner
+from ramet.engines.local.engine import LocalEngine
+from ramet.learner.batch import samples_of
+from ramet.learner.learner import Learner
 from ramet.model.model import Model
 from ramet.rollout.episode import independent, play
 from ramet.rollout.policy import Policy

@@ -9,7 +9,7 @@ import tiny
 from files import read_rows, write_rows
 
 import ramet
-from ramet.scoring.parallel import in_order
+from ramet.commands.score.parallel import in_order
 
 GOOD = [{"question": f"q{i}", "answer": 5, "response": f"#### {4 + i % 2}"} for i in range(10)]
 
@@ -76,9 +76,9 @@ def test_messages_and_token_ids_are_scored_without_torch(here, model_folder):
     ]
     write_rows("in.jsonl", [{"answer": 5, "response": response} for response in responses])
     script = (
-        "import sys, ramet, ramet.cli, ramet.rewards\n"
+        "import sys, ramet, ramet.commands.cli.main, ramet.rewards\n"
         f"assert ramet.score('in.jsonl', reward='math', model={model_folder!r})['success'] == 1\n"
-        "ramet.cli.main(['--help'])\n"
+        "ramet.commands.cli.main.main(['--help'])\n"
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -11,9 +11,9 @@ import pytest
 from files import read_rows, write_rows
 
 import ramet
-from ramet.config import Config
-from ramet.conversations import conversation_sets, written_trees
-from ramet.job import Job
+from ramet.config.schema import Config
+from ramet.runtime.job.job import Job
+from ramet.training.sft import conversation_sets, written_trees
 
 
 @pytest.fixture
@@ -195,5 +195,5 @@ def test_forks_at_uncertain_tokens_learn(command, flags):
 def test_bad_options_get_one_message_before_the_weights_load(
     command, flags, monkeypatch, extra, message
 ):
-    monkeypatch.delattr("ramet.weights.load_model")
+    monkeypatch.delattr("ramet.runtime.policy_model.load_model")
     assert message in command(f"sample {flags} {extra}").refusal()

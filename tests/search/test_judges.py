@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 import ramet
 from ramet import Episode, Task, Turn
-from ramet.config import Config
-from ramet.plugins.rewards import named_reward
+from ramet.config.schema import Config
+from ramet.runtime.registry.rewards import named_reward
 
 REPLIES = ["hello", "the answer is four and two plus two", "so"]
 

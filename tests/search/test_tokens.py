@@ -13,18 +13,18 @@ from hypothesis import strategies as st
 from scripted import Scripted
 
 from ramet import Env, Score, Step, Task, Tree, Turn
-from ramet.algorithm import Algorithm
 from ramet.core.sampling import Sampling
-from ramet.engines.local import LocalEngine
-from ramet.job import Job
-from ramet.learn.batch import samples_of
-from ramet.learn.learner import Learner
-from ramet.learn.paths import paths_of
+from ramet.engines.local.engine import LocalEngine
+from ramet.learner.batch import samples_of
+from ramet.learner.learner import Learner
+from ramet.learner.paths import paths_of
 from ramet.model.model import Model
-from ramet.plugins.search import Grower, has_final_answer
 from ramet.rollout.policy import Policy
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.rules import Rules
+from ramet.runtime.job.job import Job
+from ramet.runtime.registry.search import Grower, has_final_answer
+from ramet.training.algorithm import Algorithm
 
 TOKENIZER = tiny.tokenizer(special=("<|im_start|>", "<|end|>"))
 MODEL = Model(tiny.module(vocab_size=len(TOKENIZER)))

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from ramet.sql.database import Limits, QueryError, run_query
+from ramet.data.sql.database import Limits, QueryError, run_query
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
 

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from ramet import InputError
-from ramet.sql.schema import SchemaView
-from ramet.sql.shop import shop_database, shop_tasks
+from ramet.data.sql.schema import SchemaView
+from ramet.data.sql.shop import shop_database, shop_tasks
 
 
 def test_the_default_is_create_statements_that_sqlite_accepts(db):

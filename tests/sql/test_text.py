@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ramet.sql.text import find_query, orders_rows, similarity
+from ramet.data.sql.text import find_query, orders_rows, similarity
 
 WRAPPERS = [
     "{}",

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ramet import InputError, Task
 from ramet.envs import ToolEnv
-from ramet.job import Job
+from ramet.runtime.job.job import Job
 from ramet.tools import calculator, corpus_search, mcp_tools
 from ramet.tools.arithmetic import evaluate
 from ramet.tools.calls import parse_calls

@@ -6,9 +6,9 @@ from serving import served
 
 import ramet
 from ramet import Score, Task, Tree, Turn
+from ramet.commands.view.server import viewer
+from ramet.commands.view.source import find_runs
 from ramet.core.store import dump_tree
-from ramet.viewer.server import viewer
-from ramet.viewer.source import find_runs
 
 
 @pytest.fixture(scope="module")  # It keeps an event loop running, which other tests must not meet.

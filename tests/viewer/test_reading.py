@@ -16,9 +16,9 @@ from serving import program
 
 import ramet
 from ramet import Episode, Task
+from ramet.commands.view.shapes import Words
+from ramet.commands.view.source import Filter, Run
 from ramet.rewards import SqlReward
-from ramet.viewer.shapes import Words
-from ramet.viewer.source import Filter, Run
 
 
 def fetch(url, **headers):

@@ -7,9 +7,9 @@ from pathlib import Path
 from ramet.core.env import Env, Step
 from ramet.core.message import RENDERED, Message
 from ramet.core.task import Task
-from ramet.sql.catalog import Catalog, gold_query
-from ramet.sql.database import Limits, QueryError, Result, run_query
-from ramet.sql.text import find_query, is_final, tokens
+from ramet.data.sql.catalog import Catalog, gold_query
+from ramet.data.sql.database import Limits, QueryError, Result, run_query
+from ramet.data.sql.text import find_query, is_final, tokens
 
 ONE_TURN = "{schema}\n\nWrite one SQLite query that answers the question.\nQuestion: {question}"
 MANY_TURNS = (

@@ -7,7 +7,7 @@ from ramet.core.sampling import Sampling
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.engines.chat import ChatClient
+from ramet.engines.hosted.chat import ChatClient
 from ramet.engines.remote import ApiError
 
 PROMPT = (

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ramet.core.errors import describe
 from ramet.model import attention
-from ramet.model.activations import Activations
 from ramet.model.attention import KeyStore, TreePlan
 from ramet.model.checks import Scratch, difference, unseen_by_check
-from ramet.model.decoder import Decoder
 from ramet.model.flex import BLOCK
-from ramet.model.fused import fuse_layers
-from ramet.model.norms import fuse_norms
-from ramet.model.products import FEW_ROWS, quicken_products
+from ramet.model.patches.activations import Activations
+from ramet.model.patches.decoder import Decoder
+from ramet.model.patches.fused import fuse_layers
+from ramet.model.patches.norms import fuse_norms
+from ramet.model.patches.products import FEW_ROWS, quicken_products
 from ramet.model.trie import Ids, TokenTrie
 
 log = logging.getLogger(__name__)

@@ -17,13 +17,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ramet.model.fused import fuse_layers
 from ramet.model.hardware import return_freed_memory
 from ramet.model.load import load_weights, with_adapter
 from ramet.model.lora import Lora
 from ramet.model.model import Model
-from ramet.model.norms import fuse_norms
 from ramet.model.passes import passes
+from ramet.model.patches.fused import fuse_layers
+from ramet.model.patches.norms import fuse_norms
 from ramet.model.source import Source
 from ramet.model.trie import TokenTrie
 

@@ -7,12 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ramet.core.answers import blocks, think_blocks
 from ramet.core.env import is_async
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.score import Score, as_score
 from ramet.core.task import Task
 from ramet.core.tree import Episode, Reward
-from ramet.rewards.answers import blocks, think_blocks
 from ramet.rewards.trl import NotApplicable, as_reward
 
 

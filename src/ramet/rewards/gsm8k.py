@@ -4,11 +4,11 @@ import re
 from fractions import Fraction
 from functools import lru_cache
 
+from ramet.core.answers import blocks, reasoning_is_closed, think_blocks, too_long, visible
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.rewards.answers import blocks, reasoning_is_closed, think_blocks, too_long, visible
 from ramet.rewards.gold import gold_text
 from ramet.rewards.numbers import final_number, numbers, read_number
 from ramet.rewards.weights import overridden, weigh

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
+from ramet.core.answers import answer_block, reasoning_is_closed, think_blocks, too_long, visible
 from ramet.core.errors import BrokenTask, suggest
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.rewards.answers import answer_block, reasoning_is_closed, think_blocks, too_long, visible
 from ramet.rewards.instructions import RULES
 from ramet.rewards.weights import overridden, weigh
 

@@ -4,11 +4,11 @@ import re
 from decimal import Decimal
 from functools import lru_cache
 
+from ramet.core.answers import answer_block, last_boxed, reasoning_is_closed, too_long, visible
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.rewards.answers import answer_block, last_boxed, reasoning_is_closed, too_long, visible
 from ramet.rewards.gold import gold_text
 from ramet.rewards.weights import overridden, weigh
 from ramet.rewards.workers import OverLimit, Workers

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from ramet.rewards.answers import answer_block, last_boxed, visible
+from ramet.core.answers import answer_block, last_boxed, visible
 
 _WINDOW = 2000
 """An answer is looked for in this many characters: after its marker, or at the reply's end."""

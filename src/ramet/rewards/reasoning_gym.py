@@ -2,11 +2,11 @@
 
 import json
 
+from ramet.core.answers import answer_block, too_long, visible
 from ramet.core.errors import BrokenTask
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.rewards.answers import answer_block, too_long, visible
 from ramet.rewards.workers import OverLimit, Workers
 
 _WORKERS = Workers("ramet.rewards.reasoning_gym_worker")

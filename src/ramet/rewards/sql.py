@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import get_args
 
+from ramet.core.answers import too_long
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.rewards.answers import too_long
-from ramet.sql.catalog import Catalog, gold_query
-from ramet.sql.compare import Match, as_spider_runs, difference
-from ramet.sql.database import Limits, QueryError, Result, run_query
-from ramet.sql.text import find_query, similarity
+from ramet.data.sql.catalog import Catalog, gold_query
+from ramet.data.sql.compare import Match, as_spider_runs, difference
+from ramet.data.sql.database import Limits, QueryError, Result, run_query
+from ramet.data.sql.text import find_query, similarity
 
 _CACHED_CELLS = 2_000_000
 _QUICK_SECONDS, _QUICK_KEPT = 0.05, 256

@@ -9,7 +9,7 @@ from itertools import takewhile
 from ramet.core.message import RENDERED, Message
 from ramet.core.sampling import Sampling
 from ramet.core.tree import Finish, Turn, joined, replies
-from ramet.engines.chat import ChatClient, Reply
+from ramet.engines.hosted.chat import ChatClient, Reply
 from ramet.engines.remote import ApiError
 from ramet.rollout.history import as_text, window
 from ramet.rollout.policy import Ask, paused

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ramet.rewards.answers import visible
+from ramet.core.answers import visible
 
 _DECODER = json.JSONDecoder(strict=False)
 _HARMONY = re.compile(r"to=functions\.([\w.-]{1,100}).{0,100}?<\|message\|>", re.DOTALL)

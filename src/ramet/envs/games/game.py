@@ -8,12 +8,12 @@ from typing import Any, Literal, Self
 
 from pydantic import FiniteFloat, PositiveInt, validate_call
 
+from ramet.core.answers import answer_block, think_blocks, visible
 from ramet.core.env import Env, Step
 from ramet.core.errors import InputError
 from ramet.core.message import Message
 from ramet.core.score import Score
 from ramet.core.task import Task
-from ramet.rewards.answers import answer_block, think_blocks, visible
 
 _PUNCTUATION = " \t\r.,;:!*`'\""
 _LONGEST_ACTION = 500

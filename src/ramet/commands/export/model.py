@@ -1,0 +1,97 @@
+"""`ramet export`: a run's weights as a model that plain transformers loads, or as an adapter."""
+
+from pathlib import Path
+from typing import Any
+
+from ramet.config.load import load_config
+from ramet.config.schema import Config
+from ramet.core.errors import InputError
+from ramet.runs.checkpoints import BEST, Checkpoint, Damaged, newest_whole, stored
+from ramet.runs.folder import RunFolder, check_free, stamped_step
+
+
+def export_model(
+    run: Path,
+    out: Path | None,
+    *,
+    adapter: bool,
+    checkpoint: int | str | None,
+    dtype: str | None,
+    trust: bool,
+) -> dict[str, Any]:
+    if not (run / "config.toml").is_file():
+        raise InputError(f"{run} is not a run: it has no config.toml")
+    if dtype not in (None, "float32", "bfloat16"):
+        raise InputError(f"--dtype {dtype}: use float32 or bfloat16")
+    out = out or run / ("adapter" if adapter else "merged")
+    check_free(str(out))
+    trained = config = load_config(
+        run / "config.toml", {"trust_remote_code": True} if trust else {}
+    )
+    found = _weights(run, checkpoint)
+    if isinstance(found, Path):
+        config = config.model_copy(update={"model": str(found), "adapter": None})
+    step = stamped_step(found) or 0 if isinstance(found, Path) else found.step
+
+    import torch
+
+    from ramet.runtime.policy_model import lora_of, write_model
+    from ramet.runtime.prompts import make_renderer, model_source
+    from ramet.training.model_card import write_card
+
+    if adapter and not lora_of(config):
+        raise InputError(f"--adapter: {run} trained all of its weights, so it has no adapter")
+    renderer = make_renderer(config)[0]
+    module, around = _loaded(config, found)
+    if around and not adapter:
+        module, around = around.merge_and_unload(), None
+    # Merging in bfloat16 would round most of a small update away, so that is only done on request.
+    module.to(getattr(torch, dtype or "float32"))
+
+    def write(folder: Path) -> None:
+        write_model(folder, module, around, renderer, step)
+        write_card(folder, trained, run, renderer, step)
+
+    RunFolder(out.absolute().parent).save(out.absolute().name, write)
+    base = model_source(config).base if adapter else None
+    return {"out": str(out), "kind": "adapter" if adapter else "model", "step": step, "base": base}
+
+
+def _weights(run: Path, wanted: int | str | None) -> Path | Checkpoint:
+    """A model's folder, or a checkpoint."""
+    known = {str(step): path for step, path in stored(run).items()}
+    if wanted is None:
+        step = stamped_step(run / "model")
+        newer = step is None or step < max(stored(run), default=0)
+        if found := (newer and newest_whole(RunFolder(run))) or (
+            step is not None and run / "model"
+        ):
+            return found
+        raise InputError(f"{run} has no model and no checkpoint")
+    has_best = (run / BEST).is_dir()
+    if wanted == "best" and has_best:
+        return run / BEST
+    if str(wanted) not in known:
+        names = ", ".join([*known, *["best"] * has_best]) or "none"
+        raise InputError(f"--checkpoint {wanted}: {run} does not have that one. It has {names}")
+    try:
+        return Checkpoint.verified(known[str(wanted)])
+    except Damaged as error:
+        raise InputError(str(error)) from error
+
+
+def _loaded(config: Config, found: Path | Checkpoint) -> tuple[Any, Any]:
+    import torch
+
+    from ramet.learner.state import read_tensors
+    from ramet.model.load import load_weights
+    from ramet.runtime.policy_model import lora_of
+    from ramet.runtime.prompts import model_source
+
+    module, around = load_weights(model_source(config), torch.float32, lora_of(config))
+    if isinstance(found, Checkpoint):
+        with torch.no_grad():
+            for name, tensor in read_tensors(found.path, "weights"):
+                if name.startswith("policy."):
+                    module.get_parameter(name.removeprefix("policy.")).copy_(tensor)
+    return module, around

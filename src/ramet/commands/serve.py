@@ -1,0 +1,132 @@
+"""`ramet serve`: the gateway by itself, with every conversation recorded in a run."""
+
+import asyncio
+import itertools
+import secrets
+from collections import deque
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ramet.config.load import dump_config
+from ramet.core.errors import InputError
+from ramet.core.http import listening, token_for
+from ramet.core.sampling import derive_seed
+from ramet.core.store import dump_tree
+from ramet.core.task import Task
+from ramet.core.tree import Tree
+from ramet.rollout.gateway.request import Request
+from ramet.rollout.gateway.routes import gateway
+from ramet.rollout.gateway.session import Session, digests
+from ramet.rollout.policy import Actor
+from ramet.rollout.rules import Rules
+from ramet.runs.display import Display
+from ramet.runs.folder import RunFolder, check_free
+from ramet.runtime.job.job import Job
+from ramet.runtime.samplers import open_sampler
+
+_A_FILE, _OPEN_FILES = 64, 64
+"""Conversations. Those of older files are forgotten, and go on as text that is tokenised anew."""
+
+
+def serve(job: Job, host: str, port: int, most_bytes: int, display: Display) -> dict[str, Any]:
+    config, token = job.config, token_for(host)
+    check_free(config.out)
+    asyncio.run(_try_port(host, port))
+    with (
+        open_sampler(config, Rules(), []) as sampler,
+        closing(RunFolder.create(config.out, f"serve-{job.name}", dump_config(config))) as run,
+    ):
+        sampler.keep_tokenizer(run)
+        seed = secrets.randbits(32)  # A request that wants the same reply again gives a seed.
+        kept = Conversations(run, sampler.policy(sampler.for_training), seed)
+
+        async def listen() -> None:
+            app = gateway(kept.find, str(config.model), token, most_bytes)
+            async with listening(app, host, port) as address:
+                display.say(f"{sampler}; recording in {run.path}")
+                display.say(f"Listening at {address}/v1. Ctrl-C stops.", "bold")
+                while True:
+                    await asyncio.sleep(0.5)
+                    kept.write()
+
+        try:
+            with suppress(KeyboardInterrupt):
+                sampler.loop.run(listen())
+        finally:
+            sampler.close()
+            kept.write()
+        summary = {"out": str(run.path), "conversations": kept.count, "calls": kept.calls}
+        run.write_summary(summary)
+    display.say(f"{kept.calls:,} calls are in {run.path}")
+    return summary
+
+
+async def _try_port(host: str, port: int) -> None:
+    """Before the model loads."""
+    async with listening(gateway(lambda key, request: None, ""), host, port):
+        pass
+
+
+@dataclass
+class _File:
+    name: str
+    sessions: list[Session] = field(default_factory=list)
+    written: int = 0
+    """Turns."""
+
+
+class Conversations:
+    """Any of them may go on at any time, so a file is written again when one has grown."""
+
+    def __init__(self, run: RunFolder, policy: Actor, seed: int) -> None:
+        self.run, self.policy, self.seed = run, policy, seed
+        self.count = self.calls = 0
+        self._files: deque[_File] = deque()
+        self._by_opening: dict[bytes, list[Session]] = {}
+        self._openings: dict[Session, bytes] = {}
+
+    def find(self, key: str, request: Request) -> Session:
+        chain = list(digests(request))
+        replies = [n for n, m in enumerate(request.messages) if n and m["role"] == "assistant"]
+        sessions = [s for at in replies for s in reversed(self._by_opening.get(chain[at - 1], ()))]
+        for at in reversed(replies):
+            for session in (session for session in sessions if chain[at] in session.known):
+                return session
+        return self._new(request, chain[-1])
+
+    def write(self) -> None:
+        for file in self._files:
+            if (turns := sum(len(s.tree.turns) for s in file.sessions)) > file.written:
+                trees = (_ended(session.tree) for session in file.sessions if session.tree.turns)
+                self.run.write_text(file.name, "".join(f"{dump_tree(tree)}\n" for tree in trees))
+                self.calls, file.written = self.calls + turns - file.written, turns
+        while len(self._files) > _OPEN_FILES:
+            for session in self._files.popleft().sessions:
+                (alike := self._by_opening[opening := self._openings.pop(session)]).remove(session)
+                if not alike:
+                    del self._by_opening[opening]
+
+    def _new(self, request: Request, opening: bytes) -> Session:
+        if self.count % _A_FILE == 0:
+            self._files.append(_File(f"trees/served-{self.count // _A_FILE + 1:06}.jsonl"))
+        asked = itertools.takewhile(lambda m: m["role"] != "assistant", request.messages)
+        if not (messages := list(asked)):
+            raise InputError("messages: the first cannot be the assistant's")
+        self.count += 1
+        with self.policy.episode():
+            seed = derive_seed(self.seed, self.count)
+            session = Session(Task(str(self.count), messages), self.policy, seed)
+        self._files[-1].sessions.append(session)
+        self._by_opening.setdefault(opening, []).append(session)
+        self._openings[session] = opening
+        return session
+
+
+def _ended(tree: Tree) -> Tree:
+    turns = list(tree.turns)
+    for leaf in tree.leaves():
+        cut = turns[leaf].finish == "length"
+        ending = "token limit" if cut else "done"
+        turns[leaf] = replace(turns[leaf], status="truncated" if cut else "done", ending=ending)
+    return Tree(tree.task, turns)

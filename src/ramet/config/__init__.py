@@ -1,0 +1,1 @@
+"""Every option, the recipes, and how options are read and stored."""

@@ -1,0 +1,80 @@
+"""Finding a task's database and its gold query."""
+
+import sqlite3
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
+
+from ramet.core.errors import BrokenTask, InputError
+from ramet.core.task import Task
+from ramet.data.sql.database import connect
+from ramet.data.sql.text import find_query
+
+_GOLD_COLUMNS = ("query", "sql", "gold_sql", "gold_query", "gold", "answer", "ground_truth")
+ROOT_NAMES = ("database", "dev_databases", "train_databases")
+"""What Spider and BIRD call their folders of databases."""
+
+
+class Catalog:
+    """One database for all tasks, or a folder of them that each task's `db_id` picks from."""
+
+    def __init__(self, db: str | Path | None = None, db_root: str | Path | None = None) -> None:
+        self.db = Path(db).expanduser() if db else None
+        self.root = Path(db_root).expanduser() if db_root else None
+        if self.db and not self.db.is_file():
+            hint = "; a folder of databases is --db-root" if self.db.is_dir() else ""
+            raise InputError(f"--db {db}: there is no such file{hint}")
+        if self.db and (problem := _unreadable(self.db)):
+            raise InputError(f"--db {db}: {problem}")
+        if self.root and not self.root.is_dir():
+            hint = "; one database is --db" if self.root.is_file() else ""
+            raise InputError(f"--db-root {db_root}: there is no such folder{hint}")
+        self._find = lru_cache(maxsize=4096)(self._search)
+
+    def path(self, task: Task) -> Path:
+        if self.db:
+            return self.db
+        return self._find(str(task.data.get("db_id") or ""), str(task.data.get("db_path") or ""))
+
+    def _search(self, name: str, written: str) -> Path:
+        if not (name or written):
+            raise BrokenTask("the task has no db_id or db_path; give its database with --db")
+        if not (self.root or written):
+            raise BrokenTask(f"give the folder that holds database {name!r} with --db-root")
+        places = [Path(written)] if written else []
+        if self.root:
+            # A db_path is often from another machine, so its file name is looked for here too.
+            name = PureWindowsPath(name).name or PureWindowsPath(written).stem
+            places += [self.root / written] if written else []
+            places += [
+                self.root / folder / inner / f"{name}{suffix}"
+                for folder in ("", *ROOT_NAMES)
+                for inner in (name, "")
+                for suffix in (".sqlite", ".db", ".sqlite3")
+            ]
+        for place in places:
+            if place.is_file():
+                if problem := _unreadable(place):
+                    raise BrokenTask(f"{place}: {problem}")
+                return place
+        missing = self.root / name / f"{name}.sqlite" if self.root else written
+        raise BrokenTask(f"the database {missing} does not exist")
+
+
+def gold_query(task: Task) -> str | None:
+    for column in _GOLD_COLUMNS:
+        value = task.data.get(column)
+        if isinstance(value, str) and value.strip():
+            # A gold reply from a chat data set has its query in a fence or a tag.
+            wrapped = "```" in value or "</" in value or "final sql query" in value.lower()
+            return (wrapped and find_query(value)) or value.strip()
+    return None
+
+
+def _unreadable(path: Path) -> str:
+    try:
+        with closing(connect(path)) as connection:
+            (tables,) = connection.execute("SELECT COUNT(*) FROM sqlite_master").fetchone()
+    except sqlite3.Error as error:
+        return f"not a readable SQLite database ({error})"
+    return "" if tables else "the database has no tables"

@@ -1,0 +1,105 @@
+"""Whether two results are the same, by one of three rules. Each says how they differ, or None."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeAlias
+
+from ramet.data.sql.database import Result, Row
+from ramet.data.sql.text import orders_rows, tokens
+
+Match: TypeAlias = Literal["strict", "spider", "bird"]
+
+TOLERANCE = 1e-9
+
+
+def difference(match: Match, ours: Result, gold: Result, gold_query: str) -> str | None:
+    if match != "strict" and not ours.rows and not gold.rows:
+        return None
+    if len(ours.columns) != len(gold.columns):
+        return f"{_count(len(ours.columns), 'column')} instead of {len(gold.columns)}"
+    if match == "bird":
+        return _rows_differ(list(dict.fromkeys(ours.rows)), list(dict.fromkeys(gold.rows)), False)
+    if match == "spider":
+        return _spider(ours.rows, gold.rows, "order by" in gold_query.lower())
+    ordered = orders_rows(gold_query)
+    if _rows_differ(ours.rows, gold.rows, ordered) is None:
+        return None
+    return _rows_differ(*_merge_close(ours.rows, gold.rows), ordered)
+
+
+def as_spider_runs(query: str) -> str:
+    """Spider's evaluator drops every DISTINCT, closes `> =`, and takes this year to be 2020."""
+    for operator in "><!":
+        query = query.replace(f"{operator} =", f"{operator}=")
+    query = re.sub(r"YEAR\s*\(\s*CURDATE\s*\(\s*\)\s*\)", "2020", query, flags=re.IGNORECASE)
+    for found in reversed([t for t in tokens(query) if t[0].lower() == "distinct"]):
+        query = query[: found.start()] + query[found.end() :]
+    return query
+
+
+def _rows_differ(ours: list[Row], gold: list[Row], ordered: bool) -> str | None:
+    if ours == gold:
+        return None
+    mine, theirs = Counter(ours), Counter(gold)
+    if mine == theirs:
+        if not ordered:
+            return None
+        at = next(i for i, (a, b) in enumerate(zip(ours, gold, strict=True)) if a != b)
+        return (
+            f"the right rows in the wrong order: row {at + 1} is {ours[at]!r:.80}, "
+            f"not {gold[at]!r:.80}"
+        )
+    notes = [f"{_count(len(ours), 'row')} instead of {len(gold)}"] if len(ours) != len(gold) else []
+    for label, rows in (("missing", theirs - mine), ("extra", mine - theirs)):
+        if rows:
+            notes.append(f"{rows.total()} {label}, such as {next(iter(rows))!r:.80}")
+    return "; ".join(notes)
+
+
+def _merge_close(ours: list[Row], gold: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Give numbers within the tolerance one value, so that rows can still be counted by hash."""
+    columns = []
+    for column in zip(*ours, *gold, strict=True):
+        same: dict[Any, Any] = {}
+        first = None
+        for number in sorted({value for value in column if isinstance(value, int | float)}):
+            # Two integers are never close: large ids differ by less than any relative tolerance.
+            inexact = isinstance(first, float) or isinstance(number, float)
+            if first is None or not (
+                inexact and math.isclose(first, number, rel_tol=TOLERANCE, abs_tol=TOLERANCE / 1000)
+            ):
+                first = number
+            same[number] = first
+        columns.append([same.get(value, value) for value in column])
+    rows = list(zip(*columns, strict=True))
+    return rows[: len(ours)], rows[len(ours) :]
+
+
+def _spider(ours: list[Row], gold: list[Row], ordered: bool) -> str | None:
+    """The columns may come in any order."""
+    problem = _rows_differ(ours, gold, ordered)
+    if problem and len(ours) == len(gold):
+        columns, wanted = list(zip(*ours, strict=True)), list(zip(*gold, strict=True))
+        if next(_arrangements([], columns, wanted, ordered), None):
+            return None
+    return problem
+
+
+def _arrangements(
+    placed: list[Row], left: list[Row], wanted: list[Row], ordered: bool
+) -> Iterator[Sequence[Row]]:
+    """Orders of the columns under which the rows match, built up one column at a time."""
+    if not left:
+        yield placed
+    gather = list if ordered else Counter
+    target = gather(zip(*wanted[: len(placed) + 1], strict=True))
+    for column in dict.fromkeys(left):
+        if gather(zip(*placed, column, strict=True)) == target:
+            at = left.index(column)
+            yield from _arrangements([*placed, column], left[:at] + left[at + 1 :], wanted, ordered)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,136 @@
+"""A database's schema, as the model is shown it."""
+
+import re
+import sqlite3
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ramet.core.errors import InputError, suggest
+from ramet.data.sheet import read_sheet
+from ramet.data.sql.database import connect
+
+_SCANNED_FOR_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class SchemaView:
+    style: Literal["create", "compact"] = "create"
+    tables: Sequence[str] = ()
+    """Only these are shown. The model can still query the others."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """By `table`, by `table.column`, or under `*` for the whole database."""
+    sample_values: int = 0
+    descriptions: bool = True
+    """Add BIRD's column descriptions, where they lie beside the database."""
+
+    def describe(self, path: Path, *, strict: bool = False) -> str:
+        """With `strict`, a name in `tables` or `notes` that the database lacks is an error."""
+        with closing(connect(path)) as connection:
+            columns = _columns(connection)
+            if strict:
+                self._check_names(path, columns)
+            wanted = {name.lower() for name in self.tables}
+            shown = [table for table in columns if not wanted or table.lower() in wanted]
+            if not shown:
+                raise InputError(f"--sql.tables: {path} has none of {', '.join(self.tables)}")
+            notes = _bird_descriptions(path) if self.descriptions else {}
+            notes |= {name.lower(): " ".join(note.split()) for name, note in self.notes.items()}
+            parts = [self._table(connection, table, columns[table], notes) for table in shown]
+        return "\n".join(parts + ([f"-- {notes['*']}"] if "*" in notes else []))
+
+    def _table(
+        self,
+        connection: sqlite3.Connection,
+        table: str,
+        columns: list[tuple[str, str, int]],
+        notes: dict[str, str],
+    ) -> str:
+        links = connection.execute(
+            'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?)', [table]
+        )
+        targets = {a.lower(): _name(to) + (f"({_name(b)})" if b else "") for a, to, b in links}
+        single_key = sum(bool(key) for _, _, key in columns) == 1
+        fields, comments = [], []
+        for column, kind, key in columns:
+            words = [_name(column)]
+            if self.style == "create":
+                words += [kind, "PRIMARY KEY" if key and single_key else ""]
+                words += [f"REFERENCES {to}" if (to := targets.get(column.lower())) else ""]
+            fields.append(" ".join(filter(None, words)))
+            remarks = [
+                notes.get(f"{table}.{column}".lower()),
+                self._samples(connection, table, column),
+            ]
+            comments.append("; ".join(filter(None, remarks)))
+
+        start, end = ("CREATE TABLE {} (", ");") if self.style == "create" else ("{}(", ")")
+        body = ", ".join(fields)
+        if any(comments):
+            commas = [","] * (len(fields) - 1) + [""]
+            lines = zip(fields, commas, comments, strict=True)
+            body = (
+                "".join(f"\n  {f}{comma}{note and ' -- '}{note}" for f, comma, note in lines) + "\n"
+            )
+        heading = f"-- {notes[table.lower()]}\n" if table.lower() in notes else ""
+        return heading + start.format(_name(table)) + body + end
+
+    def _samples(self, connection: sqlite3.Connection, table: str, column: str) -> str:
+        if not self.sample_values:
+            return ""
+        rows = connection.execute(
+            f"SELECT DISTINCT v FROM (SELECT {_quoted(column)} AS v FROM {_quoted(table)} LIMIT ?)"
+            " WHERE v IS NOT NULL AND typeof(v) != 'blob' LIMIT ?",
+            [_SCANNED_FOR_SAMPLES, self.sample_values],
+        )
+        values = [
+            repr(v[:40] + "..." if isinstance(v, str) and len(v) > 40 else v) for (v,) in rows
+        ]
+        return f"e.g. {', '.join(values)}" if values else ""
+
+    def _check_names(self, path: Path, columns: dict[str, list[tuple[str, str, int]]]) -> None:
+        tables = {table.lower() for table in columns}
+        dotted = {f"{table}.{c[0]}".lower() for table in columns for c in columns[table]}
+        options = ("tables", self.tables, tables), ("notes", self.notes, {"*"} | tables | dotted)
+        for option, names, known in options:
+            for name in names:
+                if name.lower() not in known:
+                    hint = suggest(name.lower(), known)
+                    raise InputError(f"--sql.{option}: {path} has no {name!r}.{hint}")
+
+
+def _columns(connection: sqlite3.Connection) -> dict[str, list[tuple[str, str, int]]]:
+    tables = connection.execute(
+        "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
+        " AND name NOT LIKE 'sqlite!_%' ESCAPE '!' ORDER BY rowid"
+    ).fetchall()
+    columns = {}
+    for (table,) in tables:
+        try:
+            query = "SELECT name, type, pk FROM pragma_table_xinfo(?) WHERE hidden != 1"
+            columns[table] = connection.execute(query, [table]).fetchall()
+        except sqlite3.Error:
+            continue  # A stale view, or a table from a missing extension: no query can use it.
+    return columns
+
+
+def _bird_descriptions(path: Path) -> dict[str, str]:
+    notes = {}
+    for file in sorted((path.parent / "database_description").glob("*.csv")):
+        for row in read_sheet(file, ["original_column_name"]):
+            if not row.problem:
+                texts = [row.value.get(k, "") for k in ("column_description", "value_description")]
+                if note := "; ".join(" ".join(text.split()) for text in texts if text):
+                    notes[f"{file.stem}.{row.value.get('original_column_name')}".lower()] = note
+    return notes
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _name(name: str) -> str:
+    reserved = name.lower() in ("order", "group", "table", "index", "from", "to", "select", "where")
+    return name if re.fullmatch(r"[^\W\d]\w*", name) and not reserved else _quoted(name)

@@ -1,0 +1,1 @@
+"""Inference engines that hold their own copy of the weights."""

@@ -1,0 +1,1 @@
+"""Chat APIs, which give text and no token ids."""

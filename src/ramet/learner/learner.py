@@ -1,0 +1,145 @@
+"""Forward and backward passes over the token trie, in micro-batches under a token budget."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ramet.core.timing import timed
+from ramet.learner.batch import Batch, Sample
+from ramet.learner.objective import Objective, Terms
+from ramet.learner.targets import Sampled, Targets
+from ramet.model.model import Model
+from ramet.model.passes import Pass, passes
+from ramet.model.trie import TokenTrie, split
+from ramet.model.value import Critic
+
+_LOGITS_AT_ONCE = 2**24
+_PASSES_A_TRIE = 16
+"""A larger trie is split, so that the keys held between its passes stay small beside one pass."""
+
+_Reader = Callable[[Tensor, Targets], Tensor]
+"""From the hidden states of a chunk's rows to a loss, or to a number for each of its tokens."""
+
+
+class Learner:
+    def __init__(
+        self,
+        model: Model,
+        critic: Critic | None = None,
+        *,
+        micro_batch_tokens: int = 1024,
+        checkpointing: bool = False,
+    ) -> None:
+        self.model, self.critic = model, critic
+        self.micro_batch_tokens, self.checkpointing = micro_batch_tokens, checkpointing
+        self.tokens_computed = 0
+        """In all passes so far, with a gradient or without."""
+        self.tokens_reused = 0
+        """Those among them whose wide products were the sampler's."""
+
+    def backward(
+        self,
+        batch: Batch,
+        objective: Objective,
+        old: Tensor | None = None,
+        *,
+        moved: bool = False,
+    ) -> dict[str, float]:
+        """Add the objective's gradient to the weights'. It does not depend on the budget.
+
+        `old` is `logprobs(batch.samples)` from before the step's first update, and `moved` says
+        that there has been one since.
+        """
+        now = self.logprobs(batch.samples) if objective.needs_now(old is not None, moved) else old
+        return self.differentiate(batch, objective, old, now).metrics()
+
+    def differentiate(
+        self,
+        batch: Batch,
+        objective: Objective,
+        old: Tensor | None,
+        now: Tensor | None,
+        seed: int = 0,
+    ) -> Terms:
+        """`now` is `logprobs(batch.samples)`, or `old`. The `seed` is for LoRA's dropout."""
+        device = self.model.device
+        terms = Terms(objective, batch, device, old, now)
+        readers: dict[Model, list[_Reader]] = {self.model: [partial(self._policy_loss, terms)]}
+        if self.critic:
+            readers.setdefault(self.critic.model, []).append(partial(self._value_loss, terms))
+        # A ratio against the learner's own earlier pass needs that pass's rounding.
+        reuse = old is None and now is None
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            for model, own in readers.items():
+                with model.dropout():
+                    self._differentiate(model, batch.samples, own, reuse)
+        return terms
+
+    def logprobs(self, samples: list[Sample]) -> Tensor:
+        """Those of the sampled tokens under the present weights, sample after sample."""
+        return self._read(self.model, samples, lambda r, t: t.logprobs(self._logits(r, t)))
+
+    def values(self, samples: list[Sample]) -> Tensor:
+        """The critic's value of the state before each sampled token."""
+        critic = self.critic
+        assert critic
+        return self._read(critic.model, samples, lambda rows, t: critic(rows)[t.rows])
+
+    def _policy_loss(self, terms: Terms, rows: Tensor, targets: Targets) -> Tensor:
+        logits = self._logits(rows, targets)
+        loss = terms.policy(targets.places, targets.logprobs(logits))
+        if terms.objective.entropy_bonus:
+            loss = loss + terms.entropy(targets.places, targets.entropies(logits))
+        return loss
+
+    def _value_loss(self, terms: Terms, rows: Tensor, targets: Targets) -> Tensor:
+        assert self.critic
+        return terms.value(targets.places, self.critic(rows)[targets.rows])
+
+    def _logits(self, rows: Tensor, targets: Targets) -> Tensor:
+        return targets.as_sampled(self.model.logits(rows))
+
+    def _differentiate(
+        self, model: Model, samples: list[Sample], losses: list[_Reader], reuse: bool
+    ) -> None:
+        for run, chunks in self._passes(model, samples, reuse):
+            # Each chunk of logits is differentiated at once, so that only one is ever held.
+            gradient = torch.zeros_like(run.hidden)
+            with timed("learning: logits and loss, both ways"):
+                for targets in chunks:
+                    rows = run.hidden.detach()[targets.nodes].requires_grad_()
+                    torch.autograd.backward([loss(rows, targets) for loss in losses])
+                    assert rows.grad is not None
+                    gradient.index_add_(0, targets.nodes, rows.grad)
+            with timed("learning: layers, backward"):
+                run.backward(gradient)
+
+    @torch.no_grad()
+    def _read(self, model: Model, samples: list[Sample], reader: _Reader) -> Tensor:
+        numbers = torch.empty(sum(len(sample.logprobs) for sample in samples), device=model.device)
+        for run, chunks in self._passes(model, samples):
+            for targets in chunks:
+                numbers[targets.places] = reader(run.hidden[targets.nodes], targets)
+        return numbers
+
+    def _passes(
+        self, model: Model, samples: list[Sample], reuse: bool = False
+    ) -> Iterator[tuple[Pass, Iterator[Targets]]]:
+        budget = self.micro_batch_tokens
+        rows = max(_LOGITS_AT_ONCE // model.vocab_size, 128)
+        # A sample's last token is only ever predicted, so it needs no node.
+        inputs = [sample.ids[:-1] for sample in samples]
+        own = [n for n, ids in enumerate(inputs) if len(ids)]
+        size = max(budget * _PASSES_A_TRIE, 2 * max(map(len, inputs), default=0))
+        for some in split([inputs[n] for n in own], size, share=model.shares):
+            indices = [own[n] for n in some]
+            trie = TokenTrie.merge([inputs[i] for i in indices])
+            sampled = Sampled(samples, indices, trie, model.device)
+            for run in passes(model, trie, budget, checkpointing=self.checkpointing, reuse=reuse):
+                self.tokens_computed += run.tokens_computed
+                self.tokens_reused += run.tokens_reused
+                yield run, sampled.chunks(run.start, run.start + len(run.hidden), rows)
+        model.finish()

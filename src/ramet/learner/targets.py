@@ -1,0 +1,114 @@
+"""The sampled tokens of a batch, lined up with the trie nodes that predict them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ramet.learner.batch import Sample
+from ramet.model.softmax import Softmax
+from ramet.model.trie import TokenTrie
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A few rows of logits, and the sampled tokens that are read from them."""
+
+    nodes: Tensor
+    temperatures: Tensor | None
+    candidates: list[list[int] | None]
+
+    rows: Tensor
+    """For each token, its row. Samples that began alike read the same row."""
+    tokens: Tensor
+    places: Tensor
+    """Each token's index among the batch's sampled tokens, sample after sample."""
+
+    def as_sampled(self, logits: Tensor) -> Tensor:
+        """The logits of the distribution that the sampler drew from."""
+        if self.temperatures is not None:
+            logits = logits / self.temperatures[:, None]
+        if any(self.candidates):
+            barred = torch.zeros_like(logits, dtype=torch.bool)
+            for row, ids in enumerate(self.candidates):
+                if ids:
+                    barred[row] = True
+                    barred[row, ids] = False
+            logits = logits.masked_fill(barred, -torch.inf)
+        return logits
+
+    def logprobs(self, logits: Tensor) -> Tensor:
+        return _Picked.apply(logits, self.rows, self.tokens)
+
+    def entropies(self, logits: Tensor) -> Tensor:
+        # The floor keeps a barred token's share at zero, where 0 * -inf would be NaN.
+        logprobs = logits.log_softmax(-1).clamp(min=-1e4)
+        return -torch.linalg.vecdot(logprobs.exp(), logprobs)[self.rows]
+
+
+class _Picked(torch.autograd.Function):
+    """`log_softmax(logits)[rows, tokens]`, without autograd's two more arrays of that width."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        ctx.softmax, ctx.picks = Softmax(logits.detach()), (rows, tokens)
+        return ctx.softmax.logprobs(rows, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        softmax, (rows, tokens) = vars(ctx).pop("softmax"), ctx.picks
+        result = softmax.scaled(
+            -gradient.new_zeros(len(softmax.logits)).index_add_(0, rows, gradient)
+        )
+        return result.index_put_((rows, tokens), gradient, accumulate=True), None, None
+
+
+class Sampled:
+    """The sampled tokens of `batch[i] for i in indices`, whose inputs make up `trie`."""
+
+    def __init__(
+        self, batch: list[Sample], indices: list[int], trie: TokenTrie, device: torch.device
+    ) -> None:
+        samples, self.device = [batch[i] for i in indices], device
+        counts = [len(sample.logprobs) for sample in samples]
+        edges = np.cumsum([0, *(len(sample.logprobs) for sample in batch)])
+        self.places = np.concatenate([np.arange(edges[i], edges[i + 1]) for i in indices])
+        self.nodes = np.concatenate([p[-n:] for p, n in zip(trie.paths, counts, strict=True)])
+        self.tokens = np.concatenate([s.ids[-n:] for s, n in zip(samples, counts, strict=True)])
+        self.temperatures = np.repeat(
+            np.array([s.temperature for s in samples], np.float32), counts
+        )
+        self.candidates: list[list[int] | None] = []
+        for sample in samples:
+            self.candidates += sample.candidates or [None for _ in sample.logprobs]
+
+        # Tokens share a row when they share a node, a temperature and their candidates.
+        kinds: dict[tuple[int, ...], int] = {}
+        own = [kinds.setdefault(tuple(ids or ()), len(kinds)) for ids in self.candidates]
+        keys = np.stack([self.nodes, self.temperatures.view(np.int32), own], axis=1)
+        _, self.firsts, rows = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        self.rows = rows.ravel()
+
+    def chunks(self, start: int, stop: int, size: int) -> Iterator[Targets]:
+        """Those that nodes `start` to `stop` predict, `size` rows at a time: a row is wide."""
+        low, high = np.searchsorted(self.nodes[self.firsts], [start, stop])
+        if low == high:
+            return
+        for rows in np.array_split(np.arange(low, high), -(-(high - low) // size)):
+            first = self.firsts[rows]
+            which = np.flatnonzero((self.rows >= rows[0]) & (self.rows <= rows[-1]))
+            temperatures = self.temperatures[first]
+            yield Targets(
+                nodes=self._tensor(self.nodes[first] - start),
+                temperatures=None if (temperatures == 1).all() else self._tensor(temperatures),
+                candidates=[self.candidates[i] for i in first],
+                rows=self._tensor(self.rows[which] - rows[0]),
+                tokens=self._tensor(self.tokens[which]),
+                places=self._tensor(self.places[which]),
+            )
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

@@ -1,0 +1,111 @@
+"""A user's own agent as the player of an episode: it gets an address, and its calls are turns."""
+
+import asyncio
+import secrets
+import weakref
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ramet.core.env import is_async
+from ramet.core.http import listening
+from ramet.core.score import Score, as_score, total
+from ramet.core.task import Task
+from ramet.core.threads import Loop, UserCode
+from ramet.core.tree import Tree, Turn
+from ramet.rollout.gateway.routes import gateway
+from ramet.rollout.gateway.session import Allowance, Session
+from ramet.rollout.policy import Actor
+from ramet.rollout.rules import Rules, blame
+
+
+@dataclass
+class _Host:
+    """The endpoint for all episodes of one event loop. It closes with that loop."""
+
+    address: asyncio.Future[str]
+    sessions: dict[str, Session] = field(default_factory=dict)
+    apart: Loop = field(default_factory=Loop)
+    """For async agents. On the endpoint's own loop, one that blocks would wait for itself."""
+
+    async def serve(self) -> None:
+        app = gateway(lambda key, request: self.sessions.get(key), "policy", prefix="/{key}")
+        try:
+            async with listening(app, "127.0.0.1", 0) as address:
+                self.address.set_result(address)
+                await asyncio.Future()
+        except Exception as error:
+            self.address.set_exception(error)
+        finally:
+            self.apart.close()
+
+
+class Agent:
+    def __init__(self, function: Callable[[Task, str], Any]) -> None:
+        self.function = function
+        self._hosts: weakref.WeakKeyDictionary[object, tuple[_Host, asyncio.Task[None]]]
+        self._hosts = weakref.WeakKeyDictionary()
+
+    async def __call__(
+        self, task: Task, rules: Rules, policy: Actor, seed: int, tokens: int | None
+    ) -> Tree:
+        session = Session(task, policy, seed, Allowance(rules.max_turns, tokens))
+        with closing(UserCode(rules.step_timeout)) as call:
+            result, raised = None, None
+            try:
+                result = await self._run(task, session, call)
+            except Exception as error:
+                raised = error
+            tree = _closed(session)
+            last, culprit = tree.turns[-1], "the agent"
+            # Whatever the agent made of a fault in sampling, it says nothing of the policy.
+            if session.fault:
+                blame(last, "sampling", session.fault)
+                return tree
+            try:
+                if raised and not (session.limit and last.message):
+                    raise raised
+                if not last.message:
+                    raise ValueError("it made no call to the base URL that it was given")
+                if result is None and not (raised or rules.reward or last.status == "truncated"):
+                    raise ValueError("it returned no reward, and there is no --reward")
+                scores = [Score(0.0) if result is None else as_score(result)]
+                last.score, culprit = total(scores), "the reward"
+                if rules.reward:
+                    episode = tree.episode(len(tree.turns) - 1)
+                    last.score = total([*scores, as_score(await call(rules.reward, task, episode))])
+            except Exception as error:
+                blame(last, culprit, error, rules.failure_reward)
+        return tree
+
+    async def _run(self, task: Task, session: Session, call: UserCode) -> Any:
+        if (loop := asyncio.get_running_loop()) not in self._hosts:
+            host = _Host(loop.create_future())
+            self._hosts[loop] = host, loop.create_task(host.serve())
+        host, key = self._hosts[loop][0], secrets.token_urlsafe(16)
+        base_url = f"{await asyncio.shield(host.address)}/{key}/v1"
+        # Agents append to the messages that they are given.
+        own = Task(task.id, task.prompt if task.is_text else task.messages, task.data)
+        host.sessions[key] = session
+        try:
+            if is_async(self.function):
+                return await asyncio.wrap_future(
+                    host.apart.start(call(self.function, own, base_url))
+                )
+            return await call(self.function, own, base_url)
+        finally:
+            del host.sessions[key]
+
+
+def _closed(session: Session) -> Tree:
+    """One episode, which ends at the last call to be answered. Later answers are not in it."""
+    task = session.tree.task
+    tree = Tree(task, [replace(t) for t in session.tree.turns] or [Turn(inputs=task.messages)])
+    *beside, leaf = tree.leaves()
+    for index in beside:
+        tree.turns[index].joins = leaf
+    last = tree.turns[leaf]
+    limit = session.limit or ("token limit" if last.finish == "length" else "")
+    last.status, last.ending = "truncated" if limit else "done", limit or "done"
+    return tree

@@ -1,0 +1,1 @@
+"""Where options become live objects, in this process or on Ray."""

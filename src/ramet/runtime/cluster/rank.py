@@ -1,0 +1,132 @@
+"""The actor that is one learner: a rank of the FSDP group."""
+
+import datetime
+import os
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from ramet.config.schema import Config
+from ramet.core.errors import InputError
+from ramet.core.http import is_loopback
+from ramet.learner.batch import Batch, Sample
+from ramet.learner.objective import Objective
+from ramet.learner.sharded import ShardedOptimizer, ShardedReference
+from ramet.model.hardware import keep_freed_memory, make_repeatable, pick_device, pick_dtype
+from ramet.model.sharded import ShardedModel
+from ramet.model.source import Source
+from ramet.runtime.cluster.parcel import Parcel
+from ramet.runtime.cluster.parts import Part, part_of
+from ramet.runtime.local_learner import Learning
+from ramet.runtime.policy_model import lora_of
+from ramet.runtime.prompts import model_source
+from ramet.runtime.registry.algorithm import own_function
+
+_PATIENCE = datetime.timedelta(minutes=30)
+
+
+class _Learning(Learning):
+    OPTIMIZER, REFERENCE = ShardedOptimizer, ShardedReference
+    optimizer: ShardedOptimizer
+
+    def _unround(self, source: Source) -> None:
+        """A sharded model reads what trains in float32 to begin with."""
+
+
+class Learner:
+    """Each method that computes also returns how many tokens it ran."""
+
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._listener: socket.socket | None = None
+
+    def listen(self) -> tuple[str, int]:
+        """Where the ranks will meet. The port is held until then."""
+        host = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family, backlog=4096)
+        return host, self._listener.getsockname()[1]
+
+    def join(self, config: Config, rank: int, host: str, port: int) -> None:
+        device = pick_device(config.device)
+        if is_loopback(host):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", 0))  # Ray shows it only its own.
+        else:
+            device = torch.device("cpu")
+        if config.deterministic:
+            make_repeatable(str(device))
+        held = self._listener.detach() if self._listener else None
+        store = dist.TCPStore(
+            host, port, config.learners, not rank, _PATIENCE, master_listen_fd=held
+        )
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=store,
+            rank=rank,
+            world_size=config.learners,
+            timeout=_PATIENCE,
+        )
+        self._device = device
+
+    def open(self, parcel: Parcel, max_context: int) -> str:
+        job = parcel.open()
+        config, device = job.config, self._device
+        dtype, lora = pick_dtype(config.dtype, device), lora_of(config)
+        load = partial(ShardedModel, device=device, dtype=dtype, max_context=max_context, lora=lora)
+        self._own_loss: Any = own_function(config, "loss", job.objects.get("loss"))
+        self.learning = _Learning(config, load(model_source(config)), load)
+        if device.type == "cpu":
+            keep_freed_memory()
+        return str(dtype).removeprefix("torch.")
+
+    def read(self, samples: list[Sample], what: str) -> tuple[Tensor, int]:
+        own, before = self.learning, self.learning.tokens_computed
+        if what == "values":
+            numbers = own.values(samples)
+        else:
+            numbers = own.logprobs(samples, reference=what == "reference")
+        return numbers.cpu(), own.tokens_computed - before
+
+    def differentiate(
+        self, batch: Batch, settings: dict[str, Any], old: Any, now: Any, seed: int
+    ) -> tuple[tuple[Tensor, float, float], int]:
+        """`settings` are the objective's, less a loss of the user's own, which is loaded here."""
+        own, before = self.learning, self.learning.tokens_computed
+        objective = Objective(**{"loss": self._own_loss} | settings)
+        old, now = (None if t is None else t.to(own.model.device) for t in (old, now))
+        terms = own.differentiate(batch, objective, old, now, seed + dist.get_rank() * 2**32)
+        return terms.found(), own.tokens_computed - before
+
+    def step(self, rate: float) -> dict[str, float] | None:
+        return self.learning.step(rate)
+
+    def part(self, dtype: str) -> Part:
+        return part_of(self.learning.model.module, getattr(torch, dtype))
+
+    def see(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise InputError(
+                f"the learner on {socket.gethostname()} cannot see {folder}: put --out on a file "
+                "system that all nodes share"
+            )
+
+    def save(self, folder: Path) -> None:
+        try:
+            self.learning.optimizer.save(folder)
+        except dist.checkpoint.CheckpointException as error:
+            raise OSError(str(next(iter(error.failures.values()))[0])) from None
+
+    def load(self, folder: Path) -> None:
+        self.learning.optimizer.load(folder)
+
+    def alive(self) -> None:
+        """Answers unless the actor has died."""

@@ -1,0 +1,79 @@
+"""The actor that plays episodes: a sampler, as in a single process, behind async methods."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ramet.core.task import Task
+from ramet.core.tree import Tree
+from ramet.runtime.cluster.envs import was_lost, with_remote_envs
+from ramet.runtime.cluster.parcel import Parcel
+from ramet.runtime.registry.search import Grower
+from ramet.runtime.samplers import open_sampler
+
+T = TypeVar("T")
+
+
+class Worker:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+
+    async def start(self, parcel: Parcel, training: bool, envs: list[Any]) -> str:
+        job = parcel.open()
+        rules = job.rules(scored=job.has_reward)
+        self._grower, self._restarts = Grower(job.config, job.objects), job.config.cluster.restarts
+        rules = with_remote_envs(rules, envs) if envs else rules
+        self._sampler: Any = open_sampler(job.config, rules, [], training=training)
+        threading.Thread(target=self._run_model, daemon=True).start()
+        return str(self._sampler)
+
+    async def grow(self, task: Task, seed: int, searching: bool) -> tuple[Tree, dict[str, int]]:
+        """Also gives the requests and tokens that this worker has used so far."""
+
+        async def grown() -> Tree:
+            for _ in range(self._restarts + 1):
+                tree = await self._sampler.grow(task, seed, self._grower if searching else None)
+                if not was_lost(tree):
+                    break
+            return tree
+
+        return await self._on_its_loop(grown()), self._sampler.usage().get("usage", {})
+
+    async def take_parts(self, parts: list[Any], version: int) -> int:
+        from ramet.runtime.cluster.parts import copy_parts
+
+        engine, fetched = self._sampler.engine, await asyncio.gather(*parts)
+        await self._on_its_loop(engine.update(partial(copy_parts, fetched), version))
+        return engine.version
+
+    async def take_folder(self, folder: Path, version: int, loaded: bool) -> int:
+        engine = self._sampler.engine
+        await self._on_its_loop(engine.update(folder, version, loaded=loaded))
+        return engine.version
+
+    async def drain(self) -> None:
+        await self._on_its_loop(self._sampler.engine.drain())
+
+    async def release(self) -> None:
+        await self._on_its_loop(self._sampler.free())
+
+    async def try_out(self) -> Any:
+        return await self._on_its_loop(self._sampler.tried_out())
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._sampler.close)
+
+    def _run_model(self) -> None:
+        if self._sampler.config.engine == "local":
+            import torch
+
+            torch.set_num_threads(self._threads)
+        self._sampler.loop.caller.serve()
+
+    async def _on_its_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(self._sampler.loop.start(coroutine))

@@ -1,0 +1,180 @@
+"""The rollout workers of a cluster, which the commands use as they do a single sampler."""
+
+import asyncio
+import logging
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ramet.config.schema import Config
+from ramet.core.errors import Lost
+from ramet.core.sampling import Sampling
+from ramet.core.task import Task
+from ramet.core.tree import Tree
+from ramet.rollout.policy import Actor
+from ramet.rollout.rules import Rules
+from ramet.runtime.cluster.layout import Cluster, counts, unwrapped
+from ramet.runtime.cluster.parcel import Parcel
+from ramet.runtime.registry.engines import check_engine
+from ramet.runtime.registry.search import Grower
+from ramet.runtime.samplers.handover import Handover
+from ramet.runtime.samplers.sampler import Sampler
+
+log = logging.getLogger(__name__)
+
+_ANY_NUMBER = 2**16
+
+
+class Workers(Sampler):
+    """A task's tree is grown by one worker, so any number of tasks suits any number of them.
+
+    One that dies is replaced and given the newest weights, and its tasks are played again with
+    their seeds.
+    """
+
+    def __init__(self, config: Config, rules: Rules, tasks: list[Task], training: bool) -> None:
+        check_engine(config)
+        super().__init__(config, rules)
+        self._training, self._count = training, counts(config, training)["worker"]
+        self.episodes_at_once *= self._count
+        self._handover, self._about = Handover(config.weights_folder), ""
+        self._actors: list[asyncio.Task[Any]] = []
+        self._busy, self._turn = [0] * self._count, 0
+        self._used: dict[Any, dict[str, int]] = {}
+        self._newest: tuple[Any, ...] = ()
+        """The call that gives a worker the present weights."""
+        if not config.hosted:
+            with self._starting():
+                self._longest_prompt(tasks)
+
+    def __str__(self) -> str:
+        shown = {"learner": "learner", "worker": "worker", "env": "environment actor"}
+        counted = counts(self.config, self._training).items()
+        roles = ", ".join(f"{n} {shown[role]}{'s' * (n > 1)}" for role, n in counted if n)
+        return f"{self._about}, on Ray with {roles}"
+
+    def start(self, cluster: Cluster, parcel: Parcel) -> Future[Any]:
+        from ramet.runtime.cluster.envs import Environments
+
+        # The limits on an API are the run's, so each worker has its share.
+        api, count = self.config.api, self._count
+        limits = {
+            "concurrency": api.concurrency and max(1, api.concurrency // count),
+            "requests_per_minute": api.requests_per_minute and api.requests_per_minute / count,
+            "token_cap": api.token_cap and max(1, api.token_cap // count),
+        }
+        config = parcel.config.model_copy(update={"api": api.model_copy(update=limits)})
+        self._cluster, self._parcel = cluster, cluster.ray.put(replace(parcel, config=config))
+        options = {"max_concurrency": _ANY_NUMBER, "max_restarts": -1}
+        self._envs = [
+            (cluster.actor(Environments, "env", number, **options), [self._parcel])
+            for number in range(config.cluster.env_workers)
+        ]
+
+        async def start_all() -> None:
+            self._actors = [asyncio.create_task(self._new(n)) for n in range(count)]
+            try:
+                await asyncio.gather(*self._actors)
+            except cluster.ray.exceptions.RayActorError:
+                raise Lost("a worker died as it loaded. Does its node have the memory?") from None
+
+        return self.loop.start(start_all())
+
+    def close(self) -> None:
+        super().close()
+        self._handover.close()
+
+    def policy(self, sampling: Sampling) -> Actor:
+        raise NotImplementedError("each worker has its own")
+
+    def usage(self) -> dict[str, Any]:
+        total: Counter[str] = Counter()
+        for used in self._used.values():
+            total.update(used)
+        return {"usage": dict(total)} if total else {}
+
+    async def grow(self, task: Task, seed: int, grower: Grower | None) -> Tree:
+        self._turn = (self._turn + 1) % self._count
+        number = min(
+            [*range(self._turn, self._count), *range(self._turn)], key=self._busy.__getitem__
+        )
+        self._busy[number] += 1
+        try:
+            tree, used = await self._call(number, "grow", task, seed, bool(grower))
+        finally:
+            self._busy[number] -= 1
+        last = self._used.setdefault(self._actors[number], {})
+        last |= {name: max(count, last.get(name, 0)) for name, count in used.items()}
+        return tree
+
+    async def free(self) -> None:
+        await self._everywhere("release")
+
+    async def tried_out(self) -> Any:
+        return await self._call(0, "try_out")
+
+    def update(self, learner: Any, version: int) -> None:
+        def write(folder: Path) -> None:
+            learner.write_model(folder, self.renderer, version)
+
+        if self.config.external:
+            folder = self._handover.put(version, write)
+            if self.config.on_server:
+                # The server is one for all, so one worker loads it once none is sampling.
+                self.loop.run(self._everywhere("drain"))
+                self.loop.run(self._call(0, "take_folder", folder, version, False))
+            self._newest = "take_folder", folder, version, self.config.on_server
+        elif version:
+            self._newest = "take_parts", learner.parts(), version
+        else:
+            return
+        try:
+            held = self.loop.run(self._everywhere(*self._newest))
+        except self._cluster.ray.exceptions.RayError:
+            learner.check()
+            raise
+        assert set(held) == {version}
+
+    async def _everywhere(self, method: str, *args: Any) -> list[Any]:
+        return await asyncio.gather(*(self._call(n, method, *args) for n in range(self._count)))
+
+    async def _call(self, number: int, method: str, *args: Any) -> Any:
+        errors = self._cluster.ray.exceptions
+        for _ in range(self.config.cluster.restarts + 1):
+            starting, actor = self._actors[number], None
+            try:
+                actor = await asyncio.shield(starting)
+                return await getattr(actor, method).remote(*args)
+            except errors.RayTaskError as error:
+                raise unwrapped(error) from None
+            except errors.RayActorError:
+                if self._actors[number] is starting:
+                    log.warning("Worker %d has died. Its tasks go to a new one.", number)
+                    if actor:
+                        self._cluster.ray.kill(actor)
+                    self._actors[number] = asyncio.create_task(self._new(number))
+        doing = f" while it played {args[0].origin}" if method == "grow" else ""
+        raise Lost(f"worker {number} died again and again{doing}")
+
+    async def _new(self, number: int) -> Any:
+        from ramet.runtime.cluster.worker import Worker
+
+        actor = self._cluster.actor(Worker, "worker", number, max_concurrency=_ANY_NUMBER)
+        try:
+            self._about = await actor.start.remote(self._parcel, self._training, self._envs)
+            if self._newest:
+                await getattr(actor, self._newest[0]).remote(*self._newest[1:])
+        except self._cluster.ray.exceptions.RayTaskError as error:
+            raise unwrapped(error) from None
+        return actor
+
+    async def _disconnect(self) -> None:
+        """So that each lets go of what it has loaded on a server."""
+        ready = (
+            t.result() for t in self._actors if t.done() and not t.cancelled() and not t.exception()
+        )
+        with suppress(Exception):
+            await asyncio.wait_for(asyncio.gather(*(actor.close.remote() for actor in ready)), 10)

@@ -1,0 +1,1 @@
+"""A job's settings and tasks, which are read and checked before the model loads."""

@@ -1,0 +1,74 @@
+"""Where a job's sampler and learner run: in this process, or on Ray."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ramet.core.errors import InputError
+from ramet.core.task import Task
+from ramet.rollout.rules import Rules
+from ramet.runtime import samplers
+from ramet.runtime.job.job import Job
+from ramet.runtime.samplers.sampler import Sampler
+
+if TYPE_CHECKING:
+    from ramet.runtime.local_learner import Learners
+
+
+@contextmanager
+def open_sampler(job: Job, rules: Rules, tasks: list[Task]) -> Iterator[Sampler]:
+    with ExitStack() as stack:
+        if job.config.on_ray(training=False):
+            yield _on_ray(stack, job, rules, tasks, training=False)[0]
+        else:
+            yield stack.enter_context(samplers.open_sampler(job.config, rules, tasks))
+
+
+@contextmanager
+def open_training(
+    job: Job, rules: Rules, tasks: list[Task]
+) -> Iterator[tuple[Sampler, "Learners"]]:
+    """Only in one process, and with the local engine, do the two share a copy of the weights."""
+    from ramet.model.load import load_model
+    from ramet.runtime.local_learner import Learning
+    from ramet.runtime.policy_model import critic_source, load_policy, lora_of
+
+    config, lora = job.config, lora_of(job.config)
+    critic_source(config)  # It is checked before any weights are read.
+    with ExitStack() as stack:
+        if config.on_ray(training=True):
+            sampler, learners = _on_ray(stack, job, rules, tasks, training=True)
+            assert learners
+            yield sampler, learners
+            return
+        sampler = stack.enter_context(samplers.open_sampler(config, rules, tasks, training=True))
+        context = sampler.max_context
+        model = getattr(sampler, "model", None) or load_policy(config, context, lora)
+        load = partial(
+            load_model, device=config.device, dtype=config.dtype, max_context=context, lora=lora
+        )
+        yield sampler, Learning(config, model, load)
+
+
+def _on_ray(
+    stack: ExitStack, job: Job, rules: Rules, tasks: list[Task], *, training: bool
+) -> tuple[Sampler, "Learners | None"]:
+    if not find_spec("ray"):
+        raise InputError("--learners, --workers and --staleness need Ray: pip install ray")
+    from ramet.runtime.cluster.layout import Cluster
+    from ramet.runtime.cluster.parcel import Parcel
+    from ramet.runtime.cluster.workers import Workers
+
+    workers = stack.enter_context(Workers(job.config, rules, tasks, training))
+    cluster = stack.enter_context(Cluster(job.config, training))
+    stack.callback(workers.close)  # What is in flight is cancelled while Ray is still there.
+    parcel, group = Parcel.of(job), None
+    started = workers.start(cluster, parcel)
+    if training:
+        from ramet.runtime.cluster.group import Group
+
+        group = Group(parcel, cluster, workers.max_context)
+    workers.loop.wait(started)
+    return workers, group

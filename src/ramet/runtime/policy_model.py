@@ -1,0 +1,87 @@
+"""Which weights a run trains, checked before any is read, and how they are written out."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ramet.config.schema import Config
+from ramet.core.errors import InputError
+from ramet.core.sampling import derive_seed
+from ramet.core.store import FORMAT
+from ramet.model.hardware import make_repeatable
+from ramet.model.load import (
+    check_layers,
+    context_limit,
+    is_stored_in_float32,
+    load_model,
+    load_tokenizer,
+)
+from ramet.model.lora import Lora
+from ramet.model.model import Model
+from ramet.model.source import Source
+from ramet.rollout.renderer import Renderer
+from ramet.runtime.prompts import model_source
+
+
+def lora_of(config: Config) -> Lora | None:
+    """An adapter that is started from keeps its own shape."""
+    source, seed = model_source(config), derive_seed(config.seed, "lora")
+    rank, alpha = config.lora_rank, config.lora_alpha
+    if own := source.adapter_settings:
+        for flag, given, key in (("rank", rank, "r"), ("alpha", alpha, "lora_alpha")):
+            if given and given != own.get(key):
+                raise InputError(
+                    f"--lora-{flag} is {given:g}, but the adapter {source.adapter} has "
+                    f"{own.get(key)}; say --lora-{flag} none to use that"
+                )
+        rank, alpha = own.get("r"), own.get("lora_alpha")
+    if not rank:
+        if config.lora_targets or config.lora_dropout:
+            raise InputError("--lora-targets and --lora-dropout need --lora-rank")
+        return None
+    if config.lora_targets and not own:
+        check_layers(source, config.lora_targets)
+    return Lora(rank, alpha or 2 * rank, config.lora_targets, config.lora_dropout, seed)
+
+
+def keeps_float32(config: Config) -> bool:
+    """Whether all weights of a float32 checkpoint train, and so are read and saved unrounded."""
+    return not lora_of(config) and is_stored_in_float32(model_source(config))
+
+
+def load_policy(config: Config, max_context: int, lora: Lora | None) -> Model:
+    if config.deterministic:
+        make_repeatable(config.device)
+    return load_model(model_source(config), config.device, config.dtype, max_context, lora)
+
+
+def critic_source(config: Config) -> Source | None:
+    """The model of a separate critic. It reads the policy's ids, so they must mean the same."""
+    policy = model_source(config)
+    if not (name := config.critic.model):
+        return policy if config.critic.separate else None
+    source = replace(Source.find(name, trust=config.trust_remote_code), flag="--critic.model")
+    if load_tokenizer(source).get_vocab() != load_tokenizer(policy).get_vocab():
+        raise InputError(f"--critic.model {name} does not have the vocabulary of {config.model}")
+    needed = config.max_context or context_limit(policy) or 0
+    if (limit := context_limit(source)) and limit < needed:
+        raise InputError(f"--critic.model {name} has a shorter context: give --max-context {limit}")
+    if config.lora_targets:
+        check_layers(source, config.lora_targets)
+    return source
+
+
+def write_model(folder: Path, module: Any, adapter: Any, renderer: Renderer, step: int) -> None:
+    """The adapter if there is one, and else all of `module`; with the tokenizer."""
+    if adapter is None:
+        module.save_pretrained(folder)
+    else:
+        # Left to decide, peft would ask the Hub whether the vocabulary has changed.
+        adapter.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # A model card with nothing filled in.
+    # The model was trained under this template, which may not be the one that it came with.
+    renderer.tokenizer.chat_template = renderer.template.source
+    renderer.tokenizer.save_pretrained(folder)
+    stamp = json.dumps({"format": FORMAT, "step": step})
+    (folder / "ramet.json").write_text(stamp + "\n", encoding="utf-8")

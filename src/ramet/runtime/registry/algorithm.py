@@ -1,0 +1,57 @@
+"""From `--credit` and `--loss` to a user's functions, and the options that do not go together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ramet.config.schema import Config
+from ramet.core.errors import InputError, refuse_first
+from ramet.runtime.registry.user_code import bound, load_object
+
+WITH_CRITIC = ("gae", "bi-level-gae")
+_BUILT_IN = {
+    "credit": ("group", "tree", "returns", "best", *WITH_CRITIC),
+    "loss": ("clipped", "gspo", "rloo", "cispo", "likelihood"),
+}
+
+
+def own_function(config: Config, name: str, given: Any = None) -> Callable[[Any], Any] | None:
+    """The user's `credit` or `loss`, where the option does not name a built-in one."""
+    spec = getattr(config, name)
+    if given is None and spec in _BUILT_IN[name]:
+        return None
+    function = given or load_object(f"--{name}", spec, _BUILT_IN[name])
+    return bound(f"--{name} {spec}", function, ("tree" if name == "credit" else "tokens",), {})
+
+
+def compares_within_groups(config: Config) -> bool:
+    built_in = config.credit in _BUILT_IN["credit"] and config.credit != "best"
+    return built_in and config.advantage != "none" and config.normalize_by == "group"
+
+
+def check_algorithm(config: Config) -> None:
+    critic, own_credit = config.critic, config.credit not in _BUILT_IN["credit"]
+    needs_groups = {
+        f"--algorithm {config.algorithm}": compares_within_groups(config),
+        "--dynamic-sampling": config.dynamic_sampling,
+        "--keep-groups": config.keep_groups < 1,
+        "--keep-spread": config.keep_spread,
+    }
+    for name in (name for name, used in needs_groups.items() if used and config.group_size < 2):
+        raise InputError(f"--group-size must be at least 2, as {name} compares a task's episodes")
+    clashes = {
+        "--conversations needs --algorithm sft": config.conversations and config.credit != "best",
+        "--kl-target adapts the weight that --kl gives, so give that too": (
+            config.kl_target and not config.kl
+        ),
+        "give --keep-groups or --keep-spread, not both": (
+            config.keep_groups < 1 and config.keep_spread
+        ),
+        "the --critic options need --algorithm ppo, or --credit gae or bi-level-gae": (
+            config.credit not in WITH_CRITIC
+            and (critic.separate or critic.model or critic.bootstrap)
+        ),
+        "your own --credit gets the rewards as they are: use --kl-in loss and --overlong 0": (
+            own_credit and (config.overlong or (config.kl and config.kl_in == "reward"))
+        ),
+    }
+    refuse_first(clashes)

@@ -1,0 +1,135 @@
+"""From `--env` and `--tools` to a function that makes one episode's environment."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from ramet import envs, tools
+from ramet.config.schema import Config
+from ramet.core.env import Env, SingleTurn
+from ramet.core.errors import InputError
+from ramet.data.sql.catalog import Catalog
+from ramet.data.sql.database import Limits
+from ramet.data.sql.schema import SchemaView
+from ramet.envs.answer import AnswerEnv
+from ramet.envs.sql import SqlEnv
+from ramet.rewards.math import find_answer
+from ramet.rewards.numbers import final_number
+from ramet.runtime.registry.user_code import bound, load_object, made
+
+GAMES: dict[str, type[envs.Game]] = {
+    "bandit": envs.Bandit,
+    "countdown": envs.Countdown,
+    "frozen-lake": envs.FrozenLake,
+    "sokoban": envs.Sokoban,
+    "sudoku": envs.Sudoku,
+}
+ON_PROMPTS = {"gsm8k": 3, "math": 3, "math-retry": 5, "sql": 3, "tools": 5}
+"""The environments whose tasks need a prompt, and each one's default number of turns."""
+BUILT_IN = (*GAMES, *ON_PROMPTS)
+GYM = "gym:"
+
+
+def default_turns(env: str | None) -> int:
+    return GAMES[env].turns if env in GAMES else ON_PROMPTS.get(env, 20) if env else 1
+
+
+def make_env(config: Config, given: Any = None, given_tools: Any = None) -> Callable[[], Env]:
+    name, options = config.env, config.env_options
+    if config.tools and name != "tools":
+        raise InputError(f"--tools cannot go with --env {name}; build on ramet.envs.ToolEnv")
+    if name is None:
+        return SingleTurn
+    if given is None:
+        if name == "sql":
+            return _sql_env(config)
+        if name in ("gsm8k", "math"):
+            has_answer = _has_number if name == "gsm8k" else _has_formula
+            return _tried(name, partial(AnswerEnv, has_answer, config.max_turns or 1), options)
+        if name == "tools":
+            return _tried(name, partial(envs.ToolEnv, _tools(config, given_tools)), options)
+        if name.startswith(GYM):
+            return _tried(name, partial(envs.Gym, name.removeprefix(GYM)), options)
+        if kind := (GAMES | {"math-retry": envs.MathRetry}).get(name):
+            return _tried(name, kind, options)
+    factory = given or load_object("--env", name, (*BUILT_IN, f"{GYM}ID"))
+    if not callable(factory) or (isinstance(factory, type) and not hasattr(factory, "step")):
+        raise InputError(
+            f"--env {name}: give a class with reset() and step(), or a function that makes "
+            "one; every episode needs an instance of its own"
+        )
+    if isinstance(factory, type) and issubclass(factory, envs.Game):
+        return _tried(name, factory, options)
+    return bound(f"--env {name}", factory, (), options)
+
+
+def make_agent(config: Config, given: Any = None) -> Any:
+    if not config.agent:
+        return None
+    from ramet.rollout.gateway.agent import Agent
+
+    function = given or load_object("--agent", config.agent, ())
+    return Agent(bound(f"--agent {config.agent}", function, ("task", "base_url"), {}))
+
+
+def game_of(make: Callable[[], Env]) -> Callable[[], envs.Game] | None:
+    """`make`, if it is known without calling it to make a `Game`."""
+    kind: Any = make.func if isinstance(make, partial) else make
+    return make if isinstance(kind, type) and issubclass(kind, envs.Game) else None  # type: ignore[return-value]
+
+
+def _tried(name: str, kind: Callable[..., Any], options: dict[str, Any]) -> Callable[[], Env]:
+    """Making one now refuses a bad option before the model loads."""
+    getattr(made(f"--env {name}", kind, options), "close", lambda: None)()
+    return partial(kind, **options)
+
+
+def _has_number(reply: str) -> bool:
+    return final_number(reply).marked
+
+
+def _has_formula(reply: str) -> bool:
+    return find_answer(reply)[1]
+
+
+def _tools(config: Config, given: Any) -> list[Any]:
+    found: list[Any] = []
+    for spec in given or config.tools:
+        if not isinstance(spec, str):
+            found.append(spec)
+        elif spec == "calculator":
+            found.append(tools.calculator)
+        elif spec == "search":
+            if not config.corpus:
+                raise InputError("the search tool needs --corpus: a file of passages, or a folder")
+            found.append(tools.corpus_search(config.corpus))
+        elif spec.startswith("mcp:"):
+            found += tools.mcp_tools(spec.removeprefix("mcp:"))
+        else:
+            own = load_object("--tools", spec, ("calculator", "search", "mcp:COMMAND"))
+            found += own if isinstance(own, list | tuple) else [own]
+    if not found:
+        raise InputError("--env tools needs --tools, such as calculator or file.py:function")
+    return found
+
+
+def _sql_env(config: Config) -> Callable[[], Env]:
+    sql = config.sql
+    if config.env_options:
+        raise InputError("--env-options: the SQL environment takes its options as --sql.NAME")
+    if sql.prompt is not None and "{question}" not in sql.prompt:
+        raise InputError("--sql.prompt has no {question}, so the model would never see it")
+    view = SchemaView(sql.style, sql.tables, sql.notes, sql.sample_values, sql.descriptions)
+    catalog = Catalog(config.db, config.db_root)
+    schema = cache(partial(view.describe, strict=bool(catalog.db)))
+    if catalog.db:
+        schema(catalog.db)
+    return partial(
+        SqlEnv,
+        catalog,
+        schema,
+        max_turns=config.max_turns or 1,
+        limits=Limits(sql.timeout, sql.max_rows, sql.max_bytes),
+        prompt=sql.prompt,
+        rows_shown=sql.rows_shown,
+    )

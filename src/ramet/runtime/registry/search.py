@@ -1,0 +1,150 @@
+"""From `--search` and its options to the function that grows one task's tree."""
+
+import logging
+import re
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from ramet.config.schema import Config
+from ramet.core.answers import answer_block, last_boxed, visible
+from ramet.core.errors import refuse_first
+from ramet.core.task import Task
+from ramet.core.tree import Reward, Tree
+from ramet.data.sql.text import find_query, tokens
+from ramet.rewards.math import find_answer
+from ramet.rewards.numbers import final_number
+from ramet.rollout.episode import independent
+from ramet.rollout.policy import Actor
+from ramet.rollout.rules import Rules
+from ramet.rollout.search.beam import beam
+from ramet.rollout.search.branch import branch
+from ramet.rollout.search.mcts import mcts
+from ramet.rollout.search.ranking import Ranking
+from ramet.rollout.search.search import Guides, Search
+from ramet.rollout.walk import Walk
+from ramet.runtime.registry.rewards import named_reward
+from ramet.runtime.registry.user_code import bound, load_object
+
+log = logging.getLogger(__name__)
+
+IN_STEPS = ("mcts", "beam")
+_STATED = re.compile(r"#### *\S*\d|\b(?:final answer|the answer is)\b[^\n]*\d", re.IGNORECASE)
+
+
+class Grower:
+    """`objects` holds what was passed from Python rather than by name."""
+
+    def __init__(self, config: Config, objects: Mapping[str, Any] = {}) -> None:
+        check_search(config)
+        self.config = config
+        widths = {"mcts": config.mcts.children, "beam": config.beam.width * config.beam.children}
+        self.width = widths.get(config.search, config.group_size)
+        """About how many calls one task makes at once."""
+
+        def reward(name: str) -> Reward | None:
+            flag, spec = f"--{name.replace('_', '-')}", getattr(config, name)
+            return spec and named_reward(flag, spec, config, {}, objects.get(name))
+
+        def rule(name: str) -> Callable[[str], Any] | None:
+            flag, spec = f"--{name.replace('_', '-')}", getattr(config, name)
+            function = spec and (objects.get(name) or load_object(flag, spec, ()))
+            return function and bound(f"{flag} {spec}", function, ("reply",), {})
+
+        self.in_steps, ranker = config.search in IN_STEPS, reward("rank_by")
+        process = reward("process_reward") if self.in_steps else None
+        if config.process_reward and not process:
+            log.warning("--process-reward is used only by --search mcts and beam.")
+        self.is_final = rule("final_answer") or has_final_answer
+        self.guides = Guides(
+            process, config.process_threshold, ranker, config.distinct, config.token_budget
+        )
+        votes = config.search == "majority"
+        self.ranking = Ranking(
+            config.keep_best,
+            ranker or (process if config.search == "beam" else None),
+            (rule("vote_on") or _ANSWERS.get(config.reward, _plain_answer)) if votes else None,
+            config.drop_easy,
+            config.step_timeout,
+        )
+
+    @property
+    def picks(self) -> bool:
+        config = self.config
+        return config.search not in ("independent", "branch") or bool(
+            config.rank_by or config.drop_easy
+        )
+
+    @property
+    def sees_verdicts(self) -> bool:
+        """Whether the task's own reward, and so its gold, steers the search or makes its pick."""
+        blind = self.ranking.reward or self.ranking.answer_of
+        return self.picks and not blind
+
+    async def __call__(self, task: Task, rules: Rules, policy: Actor, seed: int) -> Tree:
+        config = self.config
+        if self.in_steps or config.search == "branch":
+            separator, final = config.step_separator if self.in_steps else None, self.is_final
+            async with Walk(task, rules, policy, seed, separator=separator, is_final=final) as walk:
+                tree = await self._searched(Search(walk, self.guides, seed))
+        else:
+            size, budget = config.group_size, config.token_budget
+            tree = await independent(task, rules, policy, samples=size, seed=seed, budget=budget)
+        if config.search != "independent" or self.picks:
+            tree.search = {"method": config.search} | tree.search
+        return await self.ranking(tree) if self.picks else tree
+
+    async def _searched(self, search: Search) -> Tree:
+        config = self.config
+        if config.search == "mcts":
+            return await mcts(search, config.mcts)
+        if config.search == "beam":
+            return await beam(search, config.beam)
+        return await branch(search, config.branch, config.group_size)
+
+
+def has_final_answer(reply: str) -> bool:
+    text = visible(reply)
+    return "</answer>" in text or bool(last_boxed(text) or _STATED.search(text[-2000:]))
+
+
+def _plain_answer(reply: str) -> Hashable:
+    block = answer_block(reply)
+    return " ".join((visible(reply) if block is None else block).casefold().split()) or None
+
+
+def _query(reply: str) -> Hashable:
+    query = find_query(reply)
+    return tuple(word[0].casefold() for word in tokens(query)) if query else None
+
+
+_ANSWERS: dict[str | None, Callable[[str], Hashable]] = {
+    "gsm8k": lambda reply: final_number(reply).value,
+    "math": lambda reply: "".join(find_answer(reply)[0].split()) or None,
+    "sql": _query,
+}
+
+
+def check_search(config: Config) -> None:
+    name, hosted = config.search, config.hosted
+    in_steps, one_turn = name in IN_STEPS, (config.max_turns or 1) == 1 and not config.mix
+    clashes = {
+        f"--search {name} needs steps: several turns, or a --step-separator such as '\\n\\n'": (
+            in_steps and one_turn and not config.step_separator
+        ),
+        "--mcts.alpha and --process-threshold need a --process-reward": (
+            (config.mcts.alpha or config.process_threshold is not None)
+            and not config.process_reward
+        ),
+        "--process-reward steers MCTS only with an --mcts.alpha above 0, or a threshold": (
+            name == "mcts"
+            and config.process_reward
+            and not config.mcts.alpha
+            and config.process_threshold is None
+        ),
+        f"--search {name} cannot fork an --agent": config.agent and (in_steps or name == "branch"),
+        "--vote-on is for --search majority": config.vote_on and name != "majority",
+        "a hosted model has no token ids, so it can branch only at turns": (
+            hosted and name == "branch" and (one_turn or config.branch.at == "tokens")
+        ),
+    }
+    refuse_first(clashes)

@@ -1,0 +1,47 @@
+"""From `--engine` and its options to an inference engine."""
+
+from typing import Any
+
+from ramet.config.schema import Config
+from ramet.engines.external import llamacpp, lmdeploy, sglang, vllm
+from ramet.engines.external.engine import ExternalEngine
+from ramet.engines.remote import Replicas
+from ramet.model.hardware import pick_device, pick_dtype
+from ramet.model.load import ties_embeddings
+from ramet.model.source import Source
+from ramet.runtime.registry.engines import key_variable, limits_of
+
+
+def engine_kind(config: Config) -> Any:
+    return {
+        "vllm": vllm.VllmServer if config.base_url else vllm.Vllm,
+        "lmdeploy": lmdeploy.LmdeployServer if config.base_url else lmdeploy.Lmdeploy,
+        "sglang": sglang.SglangServer,
+        "llama.cpp": llamacpp.LlamaCppServer,
+    }[config.engine]
+
+
+def external_engine(
+    config: Config, source: Source, max_context: int, lora_rank: int | None, *, training: bool
+) -> ExternalEngine:
+    """It is not started yet."""
+    kind, options, trust = engine_kind(config), config.generation_options, config.trust_remote_code
+    if config.base_url:
+        key = key_variable(config, config.engine)
+        replicas = Replicas(config.base_url, key, limits_of(config, 256))
+        return kind(replicas, source.base, config.api.model, options)
+
+    device, sleeps = pick_device(config.device), training and config.cluster.shared
+    arguments: dict[str, Any] = {"dtype": str(pick_dtype(config.dtype, device)).split(".")[1]}
+    if config.engine == "lmdeploy":
+        arguments = {"session_len": max_context} | (
+            {"cache_max_entry_count": 0.3} if sleeps else {}
+        )
+        return kind(source.base, trust, arguments | config.engine_options, options)
+    arguments |= {"model": source.base, "max_model_len": max_context, "seed": config.seed % 2**31}
+    arguments |= {"trust_remote_code": trust, "load_format": "safetensors"}
+    if training and device.type == "cpu" and not lora_rank and ties_embeddings(source):
+        arguments |= vllm.UNTIED
+    if sleeps and device.type == "cuda":
+        arguments |= {"enable_sleep_mode": not config.staleness, "gpu_memory_utilization": 0.3}
+    return kind(arguments | config.engine_options, lora_rank, options)

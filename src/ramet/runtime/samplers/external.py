@@ -1,0 +1,116 @@
+"""An inference engine, in this process or on a server, as a job's policy."""
+
+import asyncio
+import logging
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ramet.config.schema import Config
+from ramet.core.errors import InputError
+from ramet.core.sampling import Sampling
+from ramet.core.task import Task
+from ramet.engines.engine import Completion
+from ramet.engines.remote import ApiError
+from ramet.rollout.policy import Policy
+from ramet.rollout.rules import Rules
+from ramet.runtime.policy_model import lora_of
+from ramet.runtime.prompts import model_source
+from ramet.runtime.samplers.engines import external_engine
+from ramet.runtime.samplers.handover import Handover
+from ramet.runtime.samplers.sampler import Sampler, Weights
+
+log = logging.getLogger(__name__)
+
+_TEXT = "Hello there: 12,345 naïve cafés, 東京 and SELECT name FROM t;"
+_MERGE = "Serve the merged model that `ramet export` writes, and give that as --model"
+_QUESTIONS = ("Tell me a story.", "Name a few things.", "What is two plus two?", "Say anything.")
+
+
+class ExternalSampler(Sampler):
+    def __init__(self, config: Config, rules: Rules, tasks: list[Task], training: bool) -> None:
+        super().__init__(config, rules)
+        self._handover, self._started = Handover(config.weights_folder), False
+        with self._starting():
+            source = model_source(config)
+            lora = lora_of(config) if training or source.adapter else None
+            self.engine = engine = external_engine(
+                config, source, self.max_context, lora.rank if lora else None, training=training
+            )
+            engine.deterministic = config.deterministic
+            self.replicas = getattr(engine, "replicas", None)
+            if (training or lora) and (why := engine.refusal(lora=bool(lora))):
+                way = "It still serves `ramet eval` and `ramet sample`" if training else _MERGE
+                raise InputError(f"{why}. {way}")
+            if self._legal_only and not engine.restricts:
+                raise InputError(f"{engine.NAME} cannot keep to legal replies: use --no-legal-only")
+            self._longest_prompt(tasks)
+            self._started = True
+            self.loop.run(engine.start())
+            self._fit_context(tasks)
+            self.loop.run(self._compare_tokenizers())
+            if source.adapter and not training:
+                folder = self._handover.put(0, partial(shutil.copytree, source.adapter))
+                self.loop.run(engine.update(folder, 0))
+            elif not training and getattr(engine, "name", source.base) != source.base:
+                log.warning("%s is what samples. --model gives only the tokenizer.", engine)
+
+    def __str__(self) -> str:
+        return str(self.engine)
+
+    def policy(self, sampling: Sampling) -> Policy:
+        shown = self.config.turns_shown
+        return Policy(self.engine, self.renderer, sampling, self.max_context, shown)
+
+    def close(self) -> None:
+        super().close()
+        self._handover.close()
+
+    async def free(self) -> None:
+        await self.engine.rest()
+
+    def update(self, learner: Weights, version: int) -> None:
+        def write(folder: Path) -> None:
+            learner.write_model(folder, self.renderer, version)
+
+        self.loop.run(self.engine.update(self._handover.put(version, write), version))
+
+    async def tried_out(self) -> list[tuple[list[int], Sampling, Completion]]:
+        settings = [replace(self.for_training, max_new_tokens=12, seed=n) for n in range(4)]
+        if self._legal_only:
+            choices = self.renderer.choices(["a", "the", "one", "two"])
+            settings += [replace(each, choices=choices) for each in settings]
+        chats = [[{"role": "user", "content": _QUESTIONS[each.seed]}] for each in settings]
+        prompts = [self.renderer.render(chat).ids for chat in chats]
+        try:
+            drawn = await asyncio.gather(*map(self.engine.sample, prompts, settings))
+            return list(zip(prompts, settings, drawn, strict=True))
+        except ApiError as error:
+            raise InputError(f"{self.engine.NAME} refuses to sample: {error}") from error
+
+    @property
+    def _legal_only(self) -> bool:
+        return any(each.legal_only for each in (self.rules, *self.rules.variants.values()))
+
+    def _fit_context(self, tasks: list[Task]) -> None:
+        if (context := self.engine.context) and context < self.max_context:
+            if self.config.max_context:
+                raise InputError(f"--max-context is past the {context:,} tokens of {self.engine}")
+            self.max_context = context
+            self._longest_prompt(tasks)
+
+    async def _compare_tokenizers(self) -> None:
+        tokenizer = self.renderer.tokenizer
+        text = _TEXT + (tokenizer.eos_token or "")
+        own = tokenizer.encode(text, add_special_tokens=False)
+        for theirs in await self.engine.tokenize(text):
+            if theirs != own:
+                raise InputError(
+                    f"{self.engine} does not have the tokenizer of --model {self.config.model}: a "
+                    f"text is {theirs!s:.60} there and {own!s:.60} here. Give the server's model"
+                )
+
+    async def _disconnect(self) -> None:
+        if self._started:
+            await self.engine.close()

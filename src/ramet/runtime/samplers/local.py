@@ -1,0 +1,69 @@
+"""A job's model and engine in this process."""
+
+from collections.abc import Callable
+
+from ramet.config.schema import Config
+from ramet.core.errors import InputError
+from ramet.core.sampling import Sampling
+from ramet.core.task import Task
+from ramet.core.tree import Tree
+from ramet.engines.local.engine import LocalEngine
+from ramet.rollout.policy import Policy
+from ramet.rollout.rules import Rules
+from ramet.runtime.policy_model import load_policy, lora_of
+from ramet.runtime.samplers.sampler import Sampler, Weights
+
+
+class LocalSampler(Sampler):
+    """Every prompt of `tasks` is checked against the context before the weights are read."""
+
+    def __init__(self, config: Config, rules: Rules, tasks: list[Task], training: bool) -> None:
+        super().__init__(config, rules)
+        with self._starting():
+            longest = self._longest_prompt(tasks)
+            self.model = load_policy(
+                config, self.max_context, lora_of(config) if training else None
+            )
+            self.engine = LocalEngine(
+                self.model,
+                cache_bytes=config.kv_cache_mb * 2**20,
+                batch_tokens=config.micro_batch_tokens or self.model.usual_micro_batch,
+                # More rows would be no faster each, and too many for the compiled decoder.
+                max_batch=128 if self.model.decoder else 256,
+                deterministic=config.deterministic,
+                executor=self.loop.caller,
+            )
+            capacity = self.engine.runner.capacity
+            if capacity < min(longest + config.max_new_tokens, self.max_context):
+                raise InputError(
+                    f"--kv-cache-mb {config.kv_cache_mb} holds {capacity:,} tokens of this model: "
+                    f"too few for a prompt of {longest:,} and a reply of {config.max_new_tokens:,}"
+                )
+            self.max_context = min(self.max_context, capacity)
+
+    def __str__(self) -> str:
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        return f"{self.config.model} on {self.model.device} in {dtype}"
+
+    def policy(self, sampling: Sampling) -> Policy:
+        shown = self.config.turns_shown
+        return Policy(self.engine, self.renderer, sampling, self.max_context, shown)
+
+    def for_evaluation(
+        self, tasks: list[Task], each: Callable[[Tree], None], done: int = 0
+    ) -> None:
+        self.model.activations.paused = True
+        try:
+            super().for_evaluation(tasks, each, done)
+        finally:
+            self.model.activations.paused = False
+        # A resumed run starts with an empty cache, and what is cached decides a logit's last bits.
+        self.loop.run(self.free())
+
+    async def free(self) -> None:
+        await self.engine.update(None, self.engine.version)
+
+    def update(self, learner: Weights, version: int) -> None:
+        """The learner has changed these very weights."""
+        self.model.activations.forget()
+        self.loop.run(self.engine.update(None, version))

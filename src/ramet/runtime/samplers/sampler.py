@@ -1,0 +1,174 @@
+"""Growing many tasks' trees at once, with seeds that do not depend on their timing."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from ramet.config.schema import Config
+from ramet.core.sampling import Sampling, derive_seed
+from ramet.core.task import Task
+from ramet.core.threads import Loop
+from ramet.core.tree import Tree
+from ramet.engines.engine import Completion
+from ramet.rollout.episode import independent
+from ramet.rollout.policy import Actor, next_prompt
+from ramet.rollout.renderer import Renderer
+from ramet.rollout.rules import Rules
+from ramet.runs.folder import RunFolder
+from ramet.runtime.registry.search import Grower
+
+if TYPE_CHECKING:
+    from ramet.engines.remote import Replicas
+
+
+class Weights(Protocol):
+    """A learner, as a sampler sees it."""
+
+    def write_model(self, folder: Path, renderer: Renderer, step: int) -> None: ...
+
+
+class Sampler(ABC):
+    replicas: "Replicas | None" = None
+
+    def __init__(self, config: Config, rules: Rules) -> None:
+        self.config, self.rules, self.episodes_at_once = config, rules, config.episodes_at_once
+        self.loop = Loop()
+        own, tokens = config.evaluation, config.max_new_tokens
+        self.for_training = Sampling(tokens, config.temperature, config.top_k, config.top_p)
+        self._for_measuring = Sampling(
+            own.max_new_tokens or tokens,
+            own.temperature,
+            own.top_k or config.top_k,
+            own.top_p or config.top_p,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.loop.close(self._disconnect)
+
+    @abstractmethod
+    def policy(self, sampling: Sampling) -> Actor: ...
+
+    @property
+    def renderer(self) -> Renderer:
+        return self._rendering[0]
+
+    @cached_property
+    def max_context(self) -> int:
+        return self._rendering[1]
+
+    def usage(self) -> dict[str, Any]:
+        """What a summary says of the requests to a server, if there is one."""
+        names = ("requests", "retries", "input_tokens", "output_tokens")
+        return {"usage": {n: self.replicas.usage[n] for n in names}} if self.replicas else {}
+
+    def keep_tokenizer(self, run: RunFolder) -> None:
+        """So that the run's tokens can be shown with no model at hand."""
+        tokenizer = None if self.config.hosted else self.renderer.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            run.write_text("tokenizer.json", backend.to_str())
+
+    async def free(self) -> None:  # noqa: B027
+        """The learner is about to step, and can use any memory that sampling has cached."""
+
+    def update(self, learner: Weights, version: int) -> None:
+        raise NotImplementedError(f"{self} cannot take new weights")
+
+    async def tried_out(self) -> list[tuple[list[int], Sampling, Completion]]:
+        """A few prompts, settings and samples, from an engine that is not known to be exact."""
+        return []
+
+    def grow(self, task: Task, seed: int, grower: Grower | None) -> Awaitable[Tree]:
+        """Without a `grower`, the independent episodes of an evaluation."""
+        if grower:
+            return grower(task, self.rules, self.policy(self.for_training), seed)
+        policy, size = self.policy(self._for_measuring), self.config.evaluation.samples
+        budget = self.config.token_budget
+        return independent(task, self.rules, policy, samples=size, seed=seed, budget=budget)
+
+    async def search(
+        self,
+        grower: Grower | None,
+        tasks: list[Task],
+        step: int | str,
+        each: Callable[[Tree], None],
+        done: int = 0,
+    ) -> None:
+        """`each` gets the trees in order, as they finish. The first `done` tasks are skipped."""
+        width = grower.width if grower else self.config.evaluation.samples
+        at_once = max(1, self.episodes_at_once // width)
+        room, repeats = asyncio.Semaphore(at_once), Counter[str]()
+
+        async def in_turn(task: Task, seed: int) -> Tree:
+            async with room:
+                return await self.grow(task, seed, grower)
+
+        pending: deque[asyncio.Task[Tree]] = deque()
+        try:
+            for number, task in enumerate(tasks):
+                # A task that comes twice in one step must not be sampled the same way twice.
+                repeats[task.id] += 1
+                if number >= done:
+                    seed = self.seed_of(task, step, repeats[task.id])
+                    pending.append(asyncio.create_task(in_turn(task, seed)))
+                # Finished trees wait for a slow one before them, but only so many.
+                if len(pending) > 8 * at_once:
+                    each(await pending.popleft())
+            while pending:
+                each(await pending.popleft())
+        finally:
+            for left in pending:
+                if not left.cancel() and not left.cancelled():
+                    left.exception()  # The first error has been raised, and stands for the rest.
+
+    def for_evaluation(
+        self, tasks: list[Task], each: Callable[[Tree], None], done: int = 0
+    ) -> None:
+        """Independent episodes, with the same seeds every time."""
+        self.loop.run(self.search(None, tasks, "eval", each, done))
+
+    def seed_of(self, task: Task, step: int | str, repeat: int = 1) -> int:
+        """The seed of a task's environment, from which its samples' seeds follow."""
+        own = self.config.evaluation.seed if step == "eval" else None
+        return derive_seed(self.config.seed if own is None else own, step, task.id, repeat)
+
+    def next_prompt(self, tree: Tree, leaf: int) -> list[int] | None:
+        """What the model would have seen after an episode's last turn, if that fits."""
+        if not (closing := tree.turns[leaf].closing):
+            return None
+        path, shown = tree.episode(leaf).turns, self.config.turns_shown
+        ids = next_prompt(self.renderer, path, closing, shown).ids
+        return ids if len(ids) <= self.max_context else None
+
+    def _longest_prompt(self, tasks: list[Task]) -> int:
+        """Refuses one that leaves no room for a reply."""
+        from ramet.runtime.prompts import longest_prompt
+
+        return longest_prompt(self.renderer, self.max_context, self.rules, tasks, self.loop)
+
+    @cached_property
+    def _rendering(self) -> tuple[Renderer, int]:
+        from ramet.runtime.prompts import make_renderer
+
+        return make_renderer(self.config)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    async def _disconnect(self) -> None:  # noqa: B027
+        """Runs on the loop as it closes."""

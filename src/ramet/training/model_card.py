@@ -1,0 +1,123 @@
+"""A model's card: how it was trained, and how to prompt it. It names no path of the machine."""
+
+import json
+import pprint
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+from ramet.config.schema import Config
+from ramet.core.errors import InputError
+from ramet.core.message import RENDERED, Message, clip
+from ramet.core.store import learnable_trees
+from ramet.rollout.history import as_text
+from ramet.rollout.renderer import Renderer
+from ramet.rollout.tool_prompt import with_instructions
+from ramet.runs.display import percent
+
+_SHOWN = (
+    *("algorithm", "data", "conversations", "env", "mix", "agent", "tools", "reward", "search"),
+    *("tasks_per_step", "group_size", "max_turns", "history", "temperature", "lr", "kl"),
+    *("lora_rank", "seed"),
+)
+_USE = """\
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+folder = "."  # Where this card is.
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder)
+
+messages = {messages}
+prefill = {prefill!r}
+text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False{options})
+ids = sum((tokenizer.encode(part, add_special_tokens=False) for part in (text, prefill)), [])
+settings = dict(max_new_tokens={tokens}, do_sample=False, stop_strings={stop!r})
+output = model.generate(torch.tensor([ids]), tokenizer=tokenizer, **settings)
+print(prefill + tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))"""
+
+
+def write_card(folder: Path, config: Config, run: Path, renderer: Renderer, step: int) -> None:
+    adapter = (folder / "adapter_config.json").is_file()
+    base = _name(config.model)
+    on_hub = base == config.model and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base)
+    head = ["library_name: " + ("peft" if adapter else "transformers"), "tags: [ramet]"]
+    head += [f"base_model: {base}"] if on_hub else []
+    settings = "\n".join(
+        f"{name} = {_name(value)}"
+        for name in _SHOWN
+        if (value := getattr(config, name)) not in (None, (), {})
+    )
+    kind = "A LoRA adapter, which needs peft," if adapter else "A model"
+    method = "supervised training" if config.credit == "best" else "reinforcement learning"
+    notes = " It was held to each state's legal replies." * config.legal_only
+    parts = [
+        "\n".join(["---", *head, "---"]),
+        f"# {_plain(run.resolve().name)}",
+        f"{kind} made from {_plain(base)} with ramet, in {step:,} steps of {method}.",
+        "## Training",
+        _fenced(settings),
+        _results(run, step),
+        "## Prompting",
+        f"The prompt below is one of its training tasks. It learnt under the chat template in this "
+        f"folder, and may do worse in any other form.{notes}",
+        _fenced(_use(config, run, renderer), "python"),
+    ]
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8", "replace")
+
+
+def _use(config: Config, run: Path, renderer: Renderer) -> str:
+    opening: list[Message] = []
+    with suppress(InputError, StopIteration, IndexError):
+        opening = next(learnable_trees(run)).turns[0].inputs
+    if not opening or opening[0]["role"] == RENDERED:
+        opening = [{"role": "user", "content": "Your question"}]
+    options = dict(config.template_options)
+    messages = as_text(list(opening), config.system)
+    if tools := opening[0].get("tools"):
+        if renderer.template.takes_tools:
+            options["tools"] = tools
+        else:
+            messages = with_instructions(messages, tools)
+    shown = [{"role": m["role"], "content": clip(m["content"], 6000)} for m in messages]
+    prefill = config.prefill if config.first_prefill is None else config.first_prefill
+    return _USE.format(
+        messages=pprint.pformat(shown, width=88, sort_dicts=False).replace("\n", "\n" + " " * 11),
+        prefill=prefill.removeprefix("<think>") if renderer.template.opener else prefill,
+        options=f", **{options!r}" if options else "",
+        tokens=config.max_new_tokens,
+        stop=list(config.stop) or None,
+    )
+
+
+def _results(run: Path, step: int) -> str:
+    found: dict[int, Mapping[str, Any]] = {}
+    with suppress(OSError, ValueError):
+        for row in map(json.loads, (run / "evaluations.jsonl").read_text("utf-8").splitlines()):
+            found |= {row["step"]: row} if row["set"] == "eval" else {}
+    if not {0, step} <= found.keys():
+        return "These weights were not measured on held-out tasks."
+    before, after = (percent(found[at]["success"]) for at in (0, step))
+    count = found[step]["episodes"]
+    return f"On {count:,} held-out episodes, success went from {before} to {after}."
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, Mapping | tuple):
+        return ", ".join(map(_name, value))
+    text = str(value)
+    if text.startswith("mcp:"):
+        return "an MCP server"  # Its command or address may hold a secret.
+    is_path = text.startswith((".", "~")) or ".py:" in text or "/" in text.partition(":")[2][:1]
+    return PurePath(text).name if is_path or Path(text[:200]).exists() or text[:1] == "/" else text
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w ./-]", "", text)
+
+
+def _fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,86 @@
+"""A run's evaluations: before, during and after training, with the best model that they find."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ramet.core.signals import uninterrupted
+from ramet.core.store import read_trees
+from ramet.runs.checkpoints import BEST
+from ramet.runs.display import Display
+from ramet.runs.folder import RunFolder
+from ramet.runs.trackers import Trackers
+from ramet.runtime.evaluation import measure
+from ramet.runtime.job.splits import Sets
+from ramet.runtime.samplers.sampler import Sampler
+
+
+@dataclass
+class Standing:
+    """What a checkpoint keeps of the evaluations during training."""
+
+    step: int | None = None
+    """Of the last one."""
+    stale: int = 0
+    """How many in a row have found no new best."""
+    best: dict[str, Any] | None = None
+
+
+class Watch:
+    def __init__(
+        self,
+        sets: Sets,
+        sampler: Sampler,
+        run: RunFolder,
+        display: Display,
+        standing: Standing,
+        trackers: Trackers,
+    ) -> None:
+        self.sets, self.sampler, self.run, self.display = sets, sampler, run, display
+        self.standing, self.trackers = standing, trackers
+        self.results = {
+            (row.pop("set"), row.pop("step")): {k: v for k, v in row.items() if k != "format"}
+            for row in run.rows("evaluations")
+        }
+
+    def held_out(self, step: int, label: str) -> dict[str, Any]:
+        return self._evaluate("eval", step, f"held out, {label}")
+
+    def validate(self, step: int, write_model: Callable[[Path], None]) -> None:
+        """Evaluate, if this step has not been yet, and keep the model if it is the best so far."""
+        standing = self.standing
+        if standing.step == step:
+            return
+        name, label = ("validation",) * 2 if self.sets.validation else ("eval", "held out")
+        result = self._evaluate(name, step, f"{label}, step {step}")
+        rank = {key: result[key] for key in ("success", "reward")}
+        with uninterrupted():
+            best = standing.best
+            if better := not best or [*rank.values()] > [best[key] for key in rank]:
+                self.run.save(BEST, write_model)
+                standing.best = {"step": step, **rank, "picked_on": label}
+            standing.step, standing.stale = step, 0 if better else standing.stale + 1
+
+    def compare(self, step: int) -> None:
+        """Show the held-out results and a few replies, from before training and from now."""
+        stages = {"before": 0, "after": step}
+        self.display.breakdown({name: self.results["eval", at] for name, at in stages.items()})
+        files = {name: self.run.path / f"trees/eval-{at:06}.jsonl" for name, at in stages.items()}
+        if all(file.exists() for file in files.values()):
+            self.display.answers({name: read_trees(file) for name, file in files.items()})
+
+    def _evaluate(self, name: str, step: int, label: str) -> dict[str, Any]:
+        """Once for each set and step, however many callers want it."""
+        if (name, step) not in self.results:
+            tasks = self.sets.held_out if name == "eval" else self.sets.validation
+            file, first = f"{name}-{step:06}", step == 0
+            trees, result = measure(
+                self.sampler, tasks, self.run, self.display, file, with_baselines=first
+            )
+            with uninterrupted():
+                self.run.add_rows("evaluations", {"step": step, "set": name, **result})
+                self.results[name, step] = result
+            self.trackers.log(name, step, result, trees)
+            self.display.evaluation(label, result)
+        return self.results[name, step]

@@ -1,8 +1,6 @@
 """Runs that are stopped, killed, starved of disk or damaged, and then go on."""
 
 import errno
-import json
-import multiprocessing
 import os
 import random
 import signal
@@ -12,52 +10,14 @@ from pathlib import Path
 import pytest
 from files import read_rows, write_rows
 from letters import ROWS
+from resuming import outcome, start, wait_for
 
-from ramet.commands.cli.main import main
 from ramet.runs.folder import RunFolder
 
 EVERYTHING = (
     "--algorithm ppo --kl 0.05 --kl-target 0.01 --kl-horizon 50 --dynamic-sampling 1 --lr 0.003 "
     "--warmup-steps 2 --lr-schedule cosine --evaluation.every 2 --evaluation.validation 3"
 )
-# Children fork from a server that has imported everything, so that each starts at once.
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["ramet.training.loop", "peft"])
-
-
-def outcome(run):
-    """All that a run leaves, but for its times."""
-
-    def timeless(value):
-        if not isinstance(value, dict):
-            return value
-        return {k: timeless(v) for k, v in value.items() if "seconds" not in k and k != "out"}
-
-    run = Path(run)
-    files = [*run.glob("trees/*"), *run.glob("model/*.safetensors")]
-    files += run.glob("checkpoints/*/*.safetensors")
-    return (
-        [
-            timeless(row)
-            for n in ("metrics", "evaluations")
-            for row in read_rows(run / f"{n}.jsonl")
-        ],
-        timeless(json.loads((run / "summary.json").read_text())),
-        {str(file.relative_to(run)): hash(file.read_bytes()) for file in files},
-    )
-
-
-def start(line):
-    process = processes.Process(target=main, args=[line.split()])
-    process.start()
-    return process
-
-
-def wait_for(process, condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert process.is_alive() and time.monotonic() < deadline
-        time.sleep(0.0002)
 
 
 def steps_logged():

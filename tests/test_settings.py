@@ -43,7 +43,7 @@ def test_flag_values_are_typed():
     [
         ("grop_size = 2", r"run\.toml: unknown option 'grop_size'\. Did you mean 'group_size'"),
         ("[sql]\nlr = 1", "Put 'lr' above the first"),
-        ("steps = 0", "steps is 0, but it should be greater"),
+        ("steps = -1", "steps is -1, but it should be greater"),
         ("steps = ", "not valid TOML"),
         ('extends = "run.toml"', "extends itself"),
         ('extends = "sql-shp"', "Did you mean 'sql-shop'"),

@@ -10,6 +10,7 @@ from pathlib import Path
 import fake_engines
 import pytest
 from files import read_rows
+from safetensors.torch import load_file
 from serving import served
 
 import ramet
@@ -180,3 +181,17 @@ def test_devices_are_shared_or_apart_and_too_few_are_named():
     assert len(layout(learners=8, workers=10, engine="vllm", base_url="http://a").bundles) == 10
     with pytest.raises(ramet.InputError, match="need 16 GPUs, and the cluster has 8"):
         layout(learners=8, cluster={"shared": False})
+
+
+def test_a_supervised_phase_on_ray_gives_the_weights_of_one_process(cluster, command, flags):
+    line = f"train {flags} --reward gsm8k --max-new-tokens 24"
+    line += " --sft-epochs 2 --sft-batch-size 8 --lr 1e-4 --kl 0.1 --json"
+    command(f"{line} --steps 1 --out alone").json()
+    spread = f"--learners 2 --cluster.address {cluster.address} --cluster.cpus 2"
+    command(f"{line} --steps 1 --out run {spread}").json()
+    ours, alone = read_rows("run/metrics.jsonl"), read_rows("alone/metrics.jsonl")
+    assert [row["loss"] for row in ours[:4]] == pytest.approx([r["loss"] for r in alone[:4]], 1e-4)
+    # The workers sample from the supervised weights, which are also the reference.
+    assert ours[4]["logprob_gap"] < 1e-4 and ours[4]["kl"] < 1e-6
+    weights = [load_file(f"{run}/model/model.safetensors") for run in ("run", "alone")]
+    assert sum(((weights[0][n] - w).abs() > 3e-4).sum() for n, w in weights[1].items()) < 20

@@ -295,3 +295,13 @@ def test_a_gymnasium_episode_is_the_packages_own():
     lake = started(Gym("FrozenLake-v1", kwargs={"is_slippery": False}, actions_per_turn=6))
     assert lake.state().startswith("[S]FFF")
     assert say(lake, "1||1||2||1||2||2").reward.success
+
+
+def test_a_move_goes_where_it_was_meant_at_the_success_rate():
+    ends = Counter()
+    for seed in range(2000):
+        lake = FrozenLake(success_rate=0.8)
+        lake.reset(Task("t", (), {"map": ["FFF", "FSF", "FFG"]}), seed)
+        lake.act("up")
+        ends[lake.player] += 1 / 2000
+    assert ends == pytest.approx({(0, 1): 0.8, (1, 0): 0.1, (1, 2): 0.1}, abs=0.025)

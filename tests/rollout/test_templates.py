@@ -207,3 +207,31 @@ def test_a_tool_is_offered_and_called_in_the_templates_own_format(public, name):
     assert "got 2 hi" in tokenizer.decode(prompts[1])
     assert tokenizer.convert_tokens_to_ids("<|endoftext|>") not in prompts[1]
     assert tree.sequence(1)[: len(prompts[1])] == prompts[1]
+
+
+CALL = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+
+
+@every_template
+@pytest.mark.parametrize("calls", [[], [CALL]])
+def test_a_written_reply_gets_loss_on_what_the_template_renders_of_it(public, name, calls):
+    tokenizer, renderer = load(public, name)
+    message = {"role": "assistant", "content": "" if calls else "four"}
+    message |= {"tool_calls": calls} if calls else {}
+    prompt, ids, _ = renderer.written(renderer.render(chat("hello")), message)
+    ours, reply = tokenizer.decode(prompt.ids + ids), tokenizer.decode(ids)
+    assert ("add" if calls else "four") in reply
+    assert reply.endswith("<|call|>" if calls and name == "gptoss" else ENDS[name])
+    theirs = renderer.template._try([*chat("hello"), message], reply=False)
+    if ("add" if calls else "four") in theirs:
+        assert reply in theirs if name == "Qwen-QwQ-32B" else theirs.startswith(ours)
+
+
+def test_gpt_oss_is_trained_with_its_channels(public):
+    tokenizer, renderer = load(public, "gptoss")
+    message = {"role": "assistant", "content": "<think>two and two</think>four"}
+    ids = renderer.written(renderer.render(chat("hello")), message)[1]
+    assert tokenizer.decode(ids) == (
+        "<|channel|>analysis<|message|>two and two<|end|><|start|>assistant"
+        "<|channel|>final<|message|>four<|return|>"
+    )

@@ -147,3 +147,25 @@ def test_a_live_run_is_followed(page, address, runs, tmp_path):
             expect(page.locator(".heading")).to_contain_text("step 4")
     page.get_by_role("button", name="Show new episodes").click()
     expect(page.locator(".heading")).to_contain_text("step 5")
+
+
+def test_a_supervised_phase_is_on_the_same_curves_with_three_intervals(
+    page, visit, tmp_path, model_folder
+):
+    data = [{"prompt": f"hello {n}", "answer": "four"} for n in range(12)]
+    summary = ramet.train(
+        model=model_folder,
+        data=data,
+        reward=lambda task, episode: episode.reply == "four",
+        **{"sft_epochs": 20, "sft_lr": 0.01, "steps": 2, "held_out": 4, "max_new_tokens": 4},
+        **{"out": tmp_path / "run", "quiet": True},
+    )
+    visit(tmp_path / "run")
+    stages = [summary[f"eval_{stage}"]["success"] for stage in ("before", "after_sft", "after")]
+    assert stages[:2] == [0, 1]
+    expect(page.locator(".runs > table")).to_contain_text(re.compile(r"0%.*49.*→ 100.*51.*→"))
+    expect(page.locator(".runs > table")).to_contain_text("20 supervised and 2 RL")
+    expect(page.locator("figure", has_text="Success").locator("line.interval")).to_have_count(3)
+    points = page.locator("figure", has_text="Loss").locator("polyline").get_attribute("points")
+    across = [float(point.split(",")[0]) for point in points.split()]
+    assert across == sorted(across) and len(set(across)) == 22

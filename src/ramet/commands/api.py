@@ -34,8 +34,8 @@ def train(
 
     job = resumed_job(source, options, resume) if resume else Job.load(source, options)
     job, display = job.for_training(), Display(quiet)
-    if job.config.conversations:
-        from ramet.training.sft import conversation_sets
+    if job.config.conversations and not job.config.has_sft_phase:
+        from ramet.training.conversations import conversation_sets
 
         rules, sets = conversation_sets(job)
     else:

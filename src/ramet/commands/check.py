@@ -29,7 +29,7 @@ Level = Literal["ok", "note", "warning", "problem"]
 
 OWN_CODE_TASKS = 50
 """A user's code may be slow or cost money, so without --limit it is tried on this many tasks."""
-_EXAMPLES = 5
+_EXAMPLES, _DEMONSTRATIONS_TRIED = 5, 1000
 
 
 @dataclass
@@ -69,6 +69,8 @@ class _Check:
             self._lengths(self._resets(tried))
         self._gold(tried)
         self._empty(tried)
+        if config.has_sft_phase and config.model and not (config.hosted or config.conversations):
+            self._demonstrations(tried)
         if self.prompt is not None:
             self.display.quote("The first prompt", self.prompt)
         for name, finding in self.findings.items():
@@ -199,6 +201,23 @@ class _Check:
         elif scores:
             fine = f"it earns at most {max(score.value for _, score in scores):g}"
             self._note("empty reply", fine, paid, "warning", "tasks that pay for an empty reply")
+
+    def _demonstrations(self, tasks: list[Task]) -> None:
+        if any(finding.level == "problem" for finding in self.findings.values()):
+            return  # The same faults would only be shown again.
+        from ramet.training.demonstrations import make_demonstrations
+
+        # Playing a gold takes far longer than the other checks, so a large set is sampled.
+        tasks = tasks[:: max(1, len(tasks) // _DEMONSTRATIONS_TRIED)]
+        config = self.config.model_copy(update={"sft_examples": None})
+        found = make_demonstrations(config, self.rules, tasks, self.display)
+        faults = found.faults()
+        text = f"{len(found.trees):,} of {len(tasks):,} tasks give one"
+        text += "".join(f"; {kind}: {len(lines):,}" for kind, lines in faults.items())
+        examples = [line for lines in faults.values() for line in lines[:2]]
+        self._add(
+            "demonstrations", "warning" if faults or not found.trees else "ok", text, examples
+        )
 
     def _each(
         self, attempt: Callable[[Task], Awaitable[T]], tasks: list[Task]

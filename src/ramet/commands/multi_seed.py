@@ -12,7 +12,13 @@ from ramet.runs.display import Display, percent
 from ramet.runs.folder import new_folder
 from ramet.runtime.job.job import Job
 
-_SHARES = ("eval_success_before", "eval_success_after", "success", "solved")
+_SHARES = (
+    "eval_success_before",
+    "eval_success_after_sft",
+    "eval_success_after",
+    "success",
+    "solved",
+)
 _TOTALS = ("episodes", "failed", "tokens_sampled")
 
 

@@ -34,7 +34,7 @@ def sample(job: Job, display: Display) -> dict[str, Any]:
         tasks, totals = sampling_set(job, rules), _Totals()
         for tree in trees_so_far(old, "samples", tasks) if old else ():
             totals.add(tree)
-        grower = Grower(job.config, job.objects)
+        grower = Grower(job.with_database, job.objects)
         sampler = stack.enter_context(open_sampler(job, rules, tasks[totals.tasks :]))
         run = stack.enter_context(started(job, old, "sample"))
         done = f", {totals.tasks:,} of them done" if old else ""
@@ -52,7 +52,11 @@ def rank_again(
         raise InputError(f"--stored {stored} is not a run")
     job = Job.load(source or stored / "config.toml", options)
     check_free(job.config.out)
-    grower, totals, trees = Grower(job.config, job.objects), _Totals(), learnable_trees(stored)
+    grower, totals, trees = (
+        Grower(job.with_database, job.objects),
+        _Totals(),
+        learnable_trees(stored),
+    )
     text = dump_config(job.config)
 
     async def ranked(batch: list[Tree]) -> list[Tree]:
@@ -103,7 +107,11 @@ class _Totals:
             "stops": dict(self.stops.most_common()),
             "seconds": time.perf_counter() - self.start,
         }
-        picks = {"chosen_success": sums["chosen"] / max(known, 1), "kept": sums["kept"]}
+        picks: dict[str, Any] = {
+            "chosen_success": sums["chosen"] / max(known, 1),
+            "kept": sums["kept"],
+        }
+        picks["chosen_interval"] = wilson(sums["chosen"] / known, known) if known else None
         return summary | (picks if sums["picked"] else {})
 
 
@@ -180,7 +188,9 @@ def _finish(
             display.say("The search saw the checker's verdicts: this is data making, not accuracy.")
         elif "chosen_success" in summary:
             right = percent(summary["chosen_success"])
-            display.say(f"Picked without the checker, {right} of the answers are right", "bold")
+            low, high = map(percent, summary["chosen_interval"] or (None, None))
+            picked = f"Picked without the checker, {right} of the answers are right"
+            display.say(f"{picked} (95% interval {low} to {high})", "bold")
     wrong = "" if judged else " --include-wrong"
     display.say(f"For training data: ramet export {run.path} --format sft{wrong}")
     return summary

@@ -36,6 +36,10 @@ CODE = (
 _FORKING = ("mcts", "beam", "branch")
 
 
+class _UnlessCounted(float):
+    """The minutes of a recipe that sizes itself. A user's own --steps or --epochs lifts them."""
+
+
 def recipes() -> dict[str, str]:
     """Each built-in recipe's name and what it does."""
     files = sorted(RECIPES.glob("*.toml"), key=lambda file: file.stem)
@@ -47,9 +51,9 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] =
     return layered(read_options(source) if source else {}, overrides)
 
 
-def read_options(source: str | Path) -> dict[str, Any]:
-    """Only those that the source sets."""
-    return _read(str(source), Path(), ())
+def read_options(source: str | Path, *, with_recipes: bool = True) -> dict[str, Any]:
+    """Only those that the source sets; without `with_recipes`, none from a built-in recipe."""
+    return _read(str(source), Path(), (), with_recipes)
 
 
 def layered(*layers: Mapping[str, Any]) -> Config:
@@ -81,7 +85,10 @@ def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+def _read(source: str, base: Path, chain: tuple[Path, ...], with_recipes: bool) -> dict[str, Any]:
+    if source in recipes() and not with_recipes:
+        # Enough to tell whether it is the recipe that a stored run began with.
+        return {k: v for k, v in read_options(source).items() if k in ("env", "reward")}
     path = RECIPES / f"{source}.toml" if source in recipes() else base / Path(source).expanduser()
     if (path / "config.toml").is_file():
         # A server that the run trained through may have any weights by now.
@@ -94,7 +101,7 @@ def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
                 f"{path} has no model/ yet: go on with `ramet train {path} --resume`, or take its "
                 f"newest checkpoint with `ramet export {path}`"
             )
-        return _read("config.toml", path, chain) | trained
+        return _read("config.toml", path, chain, with_recipes) | trained
     if not path.is_file():
         raise InputError(
             f"{f'{chain[-1]}: ' if chain else ''}{source!r} is not a recipe, a TOML file or a run."
@@ -108,11 +115,17 @@ def _read(source: str, base: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, OSError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
 
+    if "format" in values and isinstance(values.get("sql"), dict) and "extends" not in values:
+        # A run stores every option, so one without this was trained on a schema without the keys.
+        values["sql"].setdefault("foreign_keys", False)
     check_format(values.pop("format", FORMAT), path)
     parent = values.pop("extends", None)
     values = _underscored(values, Config)
     _validated(values, f"{path}: ")
-    inherited = _read(str(parent), path.parent, (*chain, path.resolve())) if parent else {}
+    if source in recipes() and {"epochs", "minutes"} <= values.keys():
+        values["minutes"] = _UnlessCounted(values["minutes"])
+    chain = (*chain, path.resolve())
+    inherited = _read(str(parent), path.parent, chain, with_recipes) if parent else {}
     return _merged(inherited, _anchored(values, path.parent))
 
 
@@ -137,6 +150,11 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     # Steps and epochs both say how long to train, so the nearer setting replaces the other.
     if {"steps", "epochs"} & top.keys():
         merged["steps"] = merged["epochs"] = None
+        if isinstance(merged.get("minutes"), _UnlessCounted):
+            merged["minutes"] = None
+    # An option of the supervised phase asks for that phase, unless the same layer declines it.
+    if any(key.startswith("sft_") and value is not None for key, value in top.items()):
+        merged["sft"] = True
     # Another algorithm brings its own preset, in place of the last one's.
     old = canonical(base.get("algorithm", "grpo"))
     if (new := canonical(top.get("algorithm", old))) != old:

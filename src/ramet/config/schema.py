@@ -179,20 +179,25 @@ class Config(Section):
     range: str | None = None
     """Only these of them, as 0:1000, counted from 0 and without the last."""
 
-    steps: Count | None = None
-    """Training ends at the first of its limits. With none, after one epoch."""
+    steps: Whole | None = None
+    """RL ends at the first of its limits; with none, after one epoch. With 0, only --sft trains."""
     epochs: Count | None = None
     """Passes over the training tasks."""
     minutes: Positive | None = None
-    """Minutes of training, not counting loading, saving and evaluation."""
+    """Minutes of training steps, in both phases. Loading, saving and evaluation do not count."""
     total_tokens: Count | None = None
     """Tokens sampled in training. The step that reaches it is the last."""
     tasks_per_step: Count = 8
     """Tasks in one step."""
     group_size: Count = 8
     """Episodes of each task."""
+    prioritize_tasks: bool = False
+    """Mostly skip tasks that were lately always solved, or never, and those worded like them."""
+    group_by_prefix: bool = False
+    """Fill each half of a step with tasks that share a database or their first messages."""
     conversations: str | None = None
-    """For --algorithm sft: a file of conversations to train on, or a run of `ramet sample`."""
+    """For --sft or --algorithm sft: a file of conversations to train on, or a run of `ramet
+    sample`, whose best paths are then the demonstrations."""
     lr: NonNegative = 1e-5
     """AdamW's learning rate."""
     warmup_steps: Whole = 0
@@ -207,6 +212,17 @@ class Config(Section):
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
     """Longer gradients are scaled down to this."""
+
+    sft: bool = False
+    """Before RL, learn from demonstrations: the tasks' golds, or a game's solver."""
+    sft_examples: Count | None = None
+    """Use only this many, on tasks that are worded as differently as can be. By default, all."""
+    sft_epochs: Count | None = None
+    """Passes over them. By default, until they are learnt or the loss stops falling."""
+    sft_batch_size: Count = 16
+    """Demonstrations in one step."""
+    sft_lr: NonNegative | None = None
+    """The phase's learning rate. By default, ten times --lr."""
 
     algorithm: Algorithm = "grpo"
     """A preset of the options below."""
@@ -349,6 +365,11 @@ class Config(Section):
         cluster = self.cluster
         asked = self.workers or cluster.address or cluster.env_workers
         return bool(asked or (training and (self.learners > 1 or self.staleness)))
+
+    @property
+    def has_sft_phase(self) -> bool:
+        """`--algorithm sft --conversations` is supervised throughout, and needs no such phase."""
+        return self.sft and not (self.conversations and self.credit == "best")
 
     @property
     def turns_shown(self) -> int | None:

@@ -52,6 +52,13 @@ class Sql(Section):
     """Notes shown with the schema, by table, table.column, or * for the whole database."""
     sample_values: Whole = 0
     """Example values shown for each column."""
+    foreign_keys: bool = True
+    """List them under a compact schema. CREATE TABLE statements always have them."""
+    matching_values: bool = False
+    """Show the stored values that the question mentions, and the columns that hold them."""
+    restrict_names: bool = False
+    """Outside training, where a query names a table or column that is not there, sample it again
+    from that point among the names that are."""
     descriptions: bool = True
     """Show BIRD's column descriptions where the database has them."""
     prompt: str | None = None

@@ -35,7 +35,8 @@ class Env(Protocol):
     It may also have `close()`, called however the episode ends; `tidy(text)`, which mends a reply
     before `step` sees it; `choices()`, the replies allowed now under `--legal-only`; and, for a
     search, `fork()` and `state_key()`, which is equal for states that have the same future.
-    `picture()` gives the state as rows of characters, for the viewer alone.
+    `picture()` gives the state as rows of characters, for the viewer alone. `demonstration()` gives
+    a good reply to the present state, or `None`, for the supervised phase to learn from.
     """
 
     def reset(self, task: Task, seed: int) -> Observation | Awaitable[Observation]:

@@ -127,8 +127,9 @@ class Tree:
 
     @property
     def tokens(self) -> int:
-        """All that were sampled, those of steps that a search merged away too."""
-        return sum(turn.tokens for turn in self.turns) + int(self.search.get("tokens_merged", 0))
+        """All that were sampled: those of corrected drafts, and of steps merged away, too."""
+        own = sum(turn.tokens + turn.search.get("draft_tokens", 0) for turn in self.turns)
+        return own + int(self.search.get("tokens_merged", 0))
 
     def add(self, turn: Turn) -> int:
         """Append `turn` and return its index."""

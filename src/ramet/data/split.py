@@ -41,7 +41,7 @@ def hold_out(
         keys = [str(task.data.get(by)) for task in tasks]
     elif by and values == {"None"} and by != "db_id":
         raise InputError(f"--hold-out-by {by}: no task has it.{suggest(by, tasks[0].data)}")
-    elif by:
+    elif by and values != {"None"}:
         log.warning("All tasks share one %s, so single questions are held out instead.", by)
 
     groups: dict[str, list[Task]] = {}
@@ -60,15 +60,24 @@ def hold_out(
     return [task for task in tasks if id(task) not in chosen], held
 
 
-def order(tasks: list[Task], seed: int, weights: Mapping[str, float] = {}) -> Iterator[Task]:
+def order(
+    tasks: list[Task], seed: int, weights: Mapping[str, float] = {}, run_length: int = 1
+) -> Iterator[Task]:
     """Every task once an epoch, in a new order each time, without end.
 
     With `weights`, each environment comes up in proportion, and goes through its tasks at its own
     pace. An epoch is then as many tasks as there are in all.
+
+    Tasks that share a prefix come in runs of `run_length`. The runs are shuffled, so a task is
+    still as likely to come early in an epoch as late.
     """
     sets = {name: [task for task in tasks if task.data[ENV] == name] for name in weights}
-    streams = {name: _shuffled(own, derive_seed(seed, name)) for name, own in sets.items() if own}
-    return interleaved(streams, weights) if weights else _shuffled(tasks, seed)
+    streams = {
+        name: _shuffled(own, derive_seed(seed, name), run_length)
+        for name, own in sets.items()
+        if own
+    }
+    return interleaved(streams, weights) if weights else _shuffled(tasks, seed, run_length)
 
 
 def interleaved(sets: Mapping[str, Iterable[Task]], weights: Mapping[str, float]) -> Iterator[Task]:
@@ -78,6 +87,19 @@ def interleaved(sets: Mapping[str, Iterable[Task]], weights: Mapping[str, float]
     return (task for _, task in heapq.merge(*map(spaced, sets), key=lambda pair: pair[0]))
 
 
-def _shuffled(tasks: list[Task], seed: int) -> Iterator[Task]:
+def _shuffled(tasks: list[Task], seed: int, run_length: int) -> Iterator[Task]:
     for epoch in itertools.count():
-        yield from random.Random(derive_seed(seed, "epoch", epoch)).sample(tasks, len(tasks))
+        rng = random.Random(derive_seed(seed, "epoch", epoch))
+        shuffled = rng.sample(tasks, len(tasks))
+        yield from _in_runs(shuffled, run_length, rng) if run_length > 1 else shuffled
+
+
+def _in_runs(tasks: list[Task], length: int, rng: random.Random) -> Iterator[Task]:
+    groups: dict[tuple[str, ...], list[Task]] = {}
+    for task in tasks:
+        database = (str(task.data.get(name)) for name in ("db_id", "db_path"))
+        prefix = (*database, *(message["content"] for message in task.messages[:-1]))
+        groups.setdefault(prefix, []).append(task)
+    runs = [own[at : at + length] for own in groups.values() for at in range(0, len(own), length)]
+    rng.shuffle(runs)
+    return itertools.chain.from_iterable(runs)

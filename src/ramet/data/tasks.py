@@ -20,7 +20,7 @@ PROMPTS = ("messages", "prompt", "question", "problem")
 _IDS = ("id", "key", "question_id", "unique_id")
 _STRUCTURED = ("messages", "prompt", "kwargs", "instruction_id_list", "reward_model")
 _GOLD = ("answer", "solution", "ground_truth", "gold", "query", "sql")
-KNOWN = frozenset({*PROMPTS, *_IDS, *_STRUCTURED, *_GOLD, "response", "db_id", "evidence"})
+KNOWN = frozenset({*PROMPTS, *_IDS, *_STRUCTURED, *_GOLD, "response", "db_id", "evidence", "rows"})
 
 
 def read_tasks(

@@ -34,5 +34,10 @@ class MathRetry(Env):
         self.worth /= 2
         return Step("That is not right. Try again.", Score(0.0, False, reason=score.reason))
 
+    def demonstration(self) -> str:
+        if isinstance(self.verifier, Gsm8kReward):
+            return self.verifier.demonstration(self.task)
+        return self.task.data.get("solution") or self.verifier.gold_reply(self.task)
+
     def fork(self) -> Self:
         return copy.copy(self)

@@ -7,9 +7,12 @@ from pathlib import Path
 from ramet.core.env import Env, Step
 from ramet.core.message import RENDERED, Message
 from ramet.core.task import Task
-from ramet.data.sql.catalog import Catalog, gold_query
+from ramet.data.sql.catalog import Catalog, expected_rows, gold_query
+from ramet.data.sql.compare import difference
 from ramet.data.sql.database import Limits, QueryError, Result, run_query
+from ramet.data.sql.schema import Names
 from ramet.data.sql.text import find_query, is_final, tokens
+from ramet.data.sql.values import ValueIndex
 
 ONE_TURN = "{schema}\n\nWrite one SQLite query that answers the question.\nQuestion: {question}"
 MANY_TURNS = (
@@ -34,20 +37,25 @@ class SqlEnv(Env):
         limits: Limits,
         prompt: str | None = None,
         rows_shown: int = 5,
+        values: Callable[[Path], ValueIndex] | None = None,
+        names: Callable[[Path], Names] = Names.read,
+        prefill: str = "",
     ) -> None:
         self.catalog, self.schema, self.limits = catalog, schema, limits
         self.turns_left, self.rows_shown = max_turns, rows_shown
         self.prompt = prompt or (ONE_TURN if max_turns == 1 else MANY_TURNS)
+        self.values, self.names, self.prefill = values, names, prefill
         self.previous: list[str] | None = None
 
     def reset(self, task: Task, seed: int) -> list[Message]:
-        self.path = self.catalog.path(task)
-        self.graded = gold_query(task) is not None
+        self.path, self.gold = self.catalog.path(task), gold_query(task)
+        self.graded = self.gold is not None or expected_rows(task) is not None
         if task.messages[-1]["role"] == RENDERED:
             return task.messages
         hint = f"\nHint: {task.data['evidence']}" if task.data.get("evidence") else ""
+        mentioned = self.values and self.values(self.path).mentioned(task.prompt + hint)
         fields = {
-            "schema": self.schema(self.path),
+            "schema": self.schema(self.path) + (f"\n\n{mentioned}" if mentioned else ""),
             "question": task.prompt + hint,
             "turns": str(self.turns_left),
         }
@@ -64,6 +72,29 @@ class SqlEnv(Env):
             return Step(None if self.graded else self._observe(query), done=True)
         last = "\nThe next query is your answer." if self.turns_left == 1 else ""
         return Step(self._observe(query) + last)
+
+    def demonstration(self) -> str | None:
+        """The gold query, in the one form if that returns the same rows."""
+        if self.gold is None:
+            return None
+        # sqlglot takes a while to import, and only this needs it.
+        from ramet.data.sql.normalize import normalize
+
+        query = self.gold.rstrip("; \n")
+        normal = normalize(query, self.names(self.path).columns)
+        if self.prefill.strip() == "SELECT" and normal.startswith("WITH"):
+            normal = f"SELECT * FROM ({normal})"
+        query = normal if normal == query or self._same_rows(normal, query) else query
+        query = re.sub(r"\Aselect\b", "SELECT", query, flags=re.IGNORECASE)
+        opened = self.prefill.count("```") % 2
+        return f"{query};" + "\n```" * opened
+
+    def _same_rows(self, query: str, gold: str) -> bool:
+        try:
+            ours, theirs = (run_query(self.path, each, self.limits) for each in (query, gold))
+        except QueryError:
+            return False
+        return difference("strict", ours, theirs, gold) is None
 
     def _observe(self, query: str | None) -> str:
         if query is None:

@@ -67,7 +67,7 @@ class Learner:
         device = self.model.device
         terms = Terms(objective, batch, device, old, now)
         readers: dict[Model, list[_Reader]] = {self.model: [partial(self._policy_loss, terms)]}
-        if self.critic:
+        if self.critic and objective.value_weight:
             readers.setdefault(self.critic.model, []).append(partial(self._value_loss, terms))
         # A ratio against the learner's own earlier pass needs that pass's rounding.
         reuse = old is None and now is None

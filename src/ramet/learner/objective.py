@@ -26,6 +26,8 @@ class Objective:
     entropy_bonus: float = 0.0
     value_weight: float = 0.0
     value_clip: float = 0.2
+    supervised: bool = False
+    """The tokens may have been written and not sampled, so their recorded numbers mean nothing."""
 
     @property
     def custom(self) -> bool:
@@ -43,7 +45,8 @@ class Objective:
         The sampler's correct for its different arithmetic at no cost, but over a whole sequence
         those differences would add up to more than the clip.
         """
-        return self.joins_tokens or self.importance_cap is not None
+        has_no_sampler = self.supervised and self.loss is not likelihood
+        return self.joins_tokens or self.importance_cap is not None or has_no_sampler
 
     @property
     def needs_every_token(self) -> bool:

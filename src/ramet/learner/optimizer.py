@@ -49,6 +49,11 @@ class Optimizer:
         for name, weight in module.named_parameters():
             self._masters[f"{part}.{name}"].copy_(weight)
 
+    def restart(self, policy_lr: float) -> None:
+        """Forget the moments, which are on the scale of another loss, and take a new peak rate."""
+        self._adamw.param_groups[0]["peak"] = policy_lr
+        self._adamw.state.clear()
+
     @contextmanager
     def masters_in_place(self) -> Iterator[None]:
         """Within the block, the modules hold their float32 masters."""

@@ -2,7 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal
+
+_LEARNT_NATS = 0.5
+"""A demonstration with this loss is sampled, token for token, three times in five."""
+_SHORTEST_EPOCH = 4
+"""In steps. A handful of demonstrations needs more passes than a large set."""
 
 
 @dataclass
@@ -13,11 +19,13 @@ class Progress:
     seconds: float = 0.0
     tokens: int = 0
     tasks: int = 0
-    """How many have been drawn."""
+    """How many have been drawn, those that were skipped too."""
     kl: float = 0.0
     """KL's present weight."""
     recent: list[float] = field(default_factory=list)
     """The seconds of the last few steps."""
+    success: dict[str, float] = field(default_factory=dict)
+    """Under --prioritize-tasks, each task's latest share of successes, by id, oldest first."""
 
     def advance(self, seconds: float, tokens: int, tasks: int) -> None:
         self.step += 1
@@ -65,4 +73,39 @@ class Schedule:
         return fall * min(1.0, (at.step + 1) / self.warmup) if self.warmup else fall
 
     def _counted(self, at: Progress) -> float:
-        return max(at.step / self.steps, at.tasks / self.tasks, at.tokens / self.tokens)
+        return max(
+            at.step / self.steps if self.steps else 1.0,
+            at.tasks / self.tasks,
+            at.tokens / self.tokens,
+        )
+
+
+@dataclass
+class SftProgress(Progress):
+    """What a checkpoint keeps of the supervised phase."""
+
+    losses: list[float] = field(default_factory=list)
+    """Each step's loss, in nats a demonstration."""
+    last_step: int | None = None
+    """Set once the cool-down has begun."""
+    ended: bool = False
+
+
+def sft_schedule(at: SftProgress, seconds: float) -> Schedule:
+    """The rate is held until the phase's end is known, and falls to zero over its last third."""
+    return Schedule(steps=at.last_step or math.inf, seconds=seconds, warmup=3, decay=1 / 3)
+
+
+def sft_last_step(losses: list[float], steps_an_epoch: int) -> int | None:
+    """The supervised phase's last step, if it is time to cool down: half as many steps again.
+
+    That is when the demonstrations are learnt, when a whole epoch has not lowered the loss, or
+    after 8 epochs. Each loss was measured before its own update, so no tasks are set aside.
+    """
+    step, epoch = len(losses), max(steps_an_epoch, _SHORTEST_EPOCH)
+    recent = min(max(steps_an_epoch, 2), 50)
+    learnt = step >= recent and fmean(losses[-recent:]) < _LEARNT_NATS
+    stalled = step >= 2 * epoch and fmean(losses[-epoch:]) > 0.97 * fmean(
+        losses[-2 * epoch : -epoch]
+    )
+    return step + math.ceil(step / 2) if learnt or stalled or step >= 8 * epoch else None

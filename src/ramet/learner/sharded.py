@@ -36,9 +36,11 @@ class ShardedOptimizer(Optimizer):
     def __init__(self, *args: Any, **options: Any) -> None:
         self._wholes: dict[Tensor, DTensor] = {}
         super().__init__(*args, **options)
-        for master in self._masters.values():
-            moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
-            self._adamw.state[master] = moments | {"step": master.new_zeros(())}
+        self._zero_moments()
+
+    def restart(self, policy_lr: float) -> None:
+        super().restart(policy_lr)
+        self._zero_moments()
 
     def save(self, folder: Path) -> None:
         """As safetensors: the default writer's index is a pickle."""
@@ -63,6 +65,12 @@ class ShardedOptimizer(Optimizer):
         except (ValueError, checkpoint.CheckpointException) as error:
             cause = str(error).strip().splitlines()[-1]
             raise InputError(f"{folder} does not fit this run: {cause}") from None
+
+    def _zero_moments(self) -> None:
+        """A sharded checkpoint is loaded in place, so they must exist before the first step."""
+        for master in self._masters.values():
+            moments = {kind: torch.zeros_like(master) for kind in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[master] = moments | {"step": master.new_zeros(())}
 
     def _spread(self) -> dict[str, Tensor]:
         """Views of the whole state, each of which knows its place in the whole tensor."""

@@ -72,8 +72,9 @@ class _Terms:
     def __init__(self, terms: Mapping[str, tuple[float, Reward]]) -> None:
         self.terms = terms
         self.rewards = [reward for _, reward in terms.values()]
-        if gold_reply := getattr(self.rewards[0], "gold_reply", None):
-            self.gold_reply = gold_reply
+        for hook in ("gold_reply", "demonstration"):
+            if method := getattr(self.rewards[0], hook, None):
+                setattr(self, hook, method)
 
     def check(self, task: Task) -> None:
         for reward in self.rewards:

@@ -82,6 +82,16 @@ class Gsm8kReward:
     def gold_reply(self, task: Task) -> str:
         return f"<answer>{_gold(gold_text(task))}</answer>"
 
+    def demonstration(self, task: Task) -> str:
+        """GSM8K's worked solution, without its calculator notes; or else the bare answer."""
+        text = gold_text(task)
+        if "####" not in text:
+            return self.gold_reply(task)
+        worked = re.sub(r"<<[^<>]*>>", "", text)
+        if self.needs_tags:
+            return f"<think>{worked.partition('####')[0].strip()}</think>{self.gold_reply(task)}"
+        return worked
+
     def _reason(self, value: Fraction | None, gold: Fraction, right: bool) -> str:
         if value is None:
             where = "an <answer> block" if self.needs_tags else "the reply"

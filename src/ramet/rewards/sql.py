@@ -3,7 +3,9 @@
 import threading
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -12,8 +14,8 @@ from ramet.core.errors import BrokenTask, InputError
 from ramet.core.score import Score
 from ramet.core.task import Task
 from ramet.core.tree import Episode
-from ramet.data.sql.catalog import Catalog, gold_query
-from ramet.data.sql.compare import Match, as_spider_runs, difference
+from ramet.data.sql.catalog import Catalog, expected_rows, gold_query
+from ramet.data.sql.compare import Match, as_spider_runs, difference, difference_from_given
 from ramet.data.sql.database import Limits, QueryError, Result, run_query
 from ramet.data.sql.text import find_query, similarity
 
@@ -27,6 +29,8 @@ class SqlReward:
 
     `partial_credit` is added in proportion to the words shared with the gold query, and in full to
     a right one, so that a wrong query can never earn more. It never counts as success.
+
+    A task with no query may give its expected `rows`, whose order counts if it is `ordered`.
     """
 
     def __init__(
@@ -55,44 +59,52 @@ class SqlReward:
         self._lock = threading.Lock()
 
     def __call__(self, task: Task, episode: Episode) -> Score:
-        path, gold = self.catalog.path(task), self._gold(task)
-        expected = self._gold_result(path, gold)
-        score = self._judged(episode, path, gold, expected)
+        path, gold = self.catalog.path(task), gold_query(task)
+        if gold is None:
+            expected = _given_rows(task)
+            ordered = str(task.data.get("ordered")).lower() in ("true", "1", "yes")
+            differs = partial(difference_from_given, given=expected, ordered=ordered)
+        else:
+            expected = self._gold_result(path, gold)
+            differs = partial(difference, self.match, gold=expected, gold_query=gold)
+        score = self._judged(episode, path, gold, differs)
         score.tables.update(_table("gold", expected))
         return score
 
-    def _judged(self, episode: Episode, path: Path, gold: str, expected: Result) -> Score:
+    def _judged(
+        self,
+        episode: Episode,
+        path: Path,
+        gold: str | None,
+        differs: Callable[[Result], str | None],
+    ) -> Score:
         if refusal := too_long(episode.reply):
             return self._score(self.error, False, 0.0, refusal)
         query = find_query(episode.reply)
         if query is None:
             return self._score(self.error, False, 0.0, "no query in the reply")
-        shared = similarity(query, gold) if self.partial_credit else 0.0
+        shared = similarity(query, gold) if self.partial_credit and gold else 0.0
         try:
-            result = self._run(path, query)
+            result = self._run(path, query) if gold else run_query(path, query, self.limits)
         except QueryError as error:
             return self._score(self.error, False, shared, f"error: {error}")
-        if reason := difference(self.match, result, expected, gold):
+        if reason := differs(result):
             score = self._score(self.wrong, False, shared, reason)
         else:
             score = self._score(self.right, True, 1.0, "the rows match")
         score.tables.update(_table("result", result))
         return score
 
-    def gold_reply(self, task: Task) -> str:
-        return f"```sql\n{self._gold(task)}\n```"
-
-    def _gold(self, task: Task) -> str:
-        if (gold := gold_query(task)) is None:
-            raise BrokenTask(
-                "no gold query in a 'query', 'sql' or 'answer' column; "
-                "name yours with --columns query=NAME"
-            )
-        return gold
+    def gold_reply(self, task: Task) -> str | None:
+        gold = gold_query(task)
+        return gold and f"```sql\n{gold}\n```"
 
     def check(self, task: Task) -> None:
         """Raise `BrokenTask` if the database is missing or the gold query does not compile."""
-        path, gold = self.catalog.path(task), self._gold(task)
+        path, gold = self.catalog.path(task), gold_query(task)
+        if gold is None:
+            _given_rows(task)
+            return
         try:
             # The user's limits are for results, and a plan has rows of its own.
             self._run(path, f"EXPLAIN {gold}", Limits())
@@ -136,6 +148,15 @@ class SqlReward:
         if self.partial_credit:
             parts["partial_credit"] = self.partial_credit * shared
         return Score(sum(parts.values()), success, parts, reason)
+
+
+def _given_rows(task: Task) -> Result:
+    if (rows := expected_rows(task)) is None:
+        raise BrokenTask(
+            "no gold query in a 'query', 'sql' or 'answer' column, and no expected 'rows'; "
+            "name yours with --columns query=NAME or rows=NAME"
+        )
+    return rows
 
 
 def _table(name: str, result: Result) -> dict[str, list[list[str]]]:

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from ramet.core.errors import InputError
 from ramet.core.message import Message
-from ramet.core.sampling import Sampling
+from ramet.core.sampling import Sampling, derive_seed
 from ramet.core.tree import Finish, Turn, joined, replies, sequence
-from ramet.engines.engine import Completion, Engine
+from ramet.engines.engine import Completion, Engine, StopCheck
 from ramet.rollout.history import window
 from ramet.rollout.renderer import Prompt, Renderer
 
@@ -27,6 +27,8 @@ class Ask:
 
     seed: int = 0
     choices: Sequence[str] = ()
+    starts: Sequence[str] = ()
+    """The reply begins with one of these, and then goes on freely."""
     greedy: bool = False
     separator: str | None = None
     tokens: int | None = None
@@ -122,7 +124,12 @@ class Policy:
             return False
 
         unlike = [Completion(turn.sampled_ids, turn.logprobs) for turn in ask.unlike]
-        drawn = await self.engine.sample(prompt.ids, params, stopped, unlike)
+        if ask.starts:
+            begun_with = renderer.parse(prompt.prefill_ids, [], "pause")["content"]
+            starts = {tuple(renderer.encode(text.removeprefix(begun_with))) for text in ask.starts}
+            drawn = await _sample_from_one_of(self.engine, prompt.ids, params, stopped, starts)
+        else:
+            drawn = await self.engine.sample(prompt.ids, params, stopped, unlike)
 
         finish = drawn.finish
         if finish == "length" or (finish == "stop" and not (choices or ends_reply(drawn.ids))):
@@ -167,6 +174,40 @@ class Policy:
         turn.message = {"role": "assistant", "content": text[sum(len(p.text) for p in begun) :]}
         turn.finish = finish
         return turn
+
+
+async def _sample_from_one_of(
+    engine: Engine,
+    prompt_ids: list[int],
+    params: Sampling,
+    stopped: StopCheck,
+    starts: set[tuple[int, ...]],
+) -> Completion:
+    """A completion that begins with one of `starts`. A token with no candidates was free."""
+    # An engine stops at the first choice that is whole, so none may begin with another.
+    choices = sorted(s for s in starts if not any(s[:n] in starts for n in range(1, len(s))))
+    common = shared(list(choices[0]), list(choices[-1]))
+    given = list(choices[0][: min(common, params.max_new_tokens)])
+    zeros = [0.0] * len(given)
+    out = Completion(given, zeros, list(zeros), [[token] for token in given], "stop")
+
+    async def go_on(**settings: Any) -> None:
+        begun, room = list(out.ids), params.max_new_tokens - len(out.ids)
+        if room < 1:
+            out.finish = "length"
+            return
+        own = replace(params, max_new_tokens=room, **settings)
+        more = await engine.sample(prompt_ids + begun, own, lambda ids: stopped(begun + ids))
+        out.ids, out.logprobs = begun + more.ids, out.logprobs + more.logprobs
+        out.entropies = out.entropies + more.entropies if more.entropies else []
+        out.candidates = (out.candidates or []) + (more.candidates or [[] for _ in more.ids])
+        out.finish, out.version = more.finish, more.version
+
+    if len(choices) > 1:
+        await go_on(choices=tuple(choice[common:] for choice in choices))
+    if out.finish == "stop" and not stopped(out.ids):
+        await go_on(seed=derive_seed(params.seed, "rest"))
+    return out
 
 
 def next_prompt(

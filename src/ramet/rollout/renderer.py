@@ -16,6 +16,7 @@ from typing import Any
 from ramet.core.message import RENDERED, Message
 from ramet.core.tree import Finish, Turn
 from ramet.engines.engine import StopCheck
+from ramet.rollout.reply_text import reply_text, with_parsed_calls
 from ramet.rollout.template import Template
 from ramet.rollout.tool_prompt import results_as_user, with_instructions
 
@@ -25,6 +26,7 @@ _MARKS = re.compile("[\ufdd0-\ufdd4]")
 
 _HARMONY = "<|channel|>analysis<|message|>"
 _HARMONY_FINAL = "<|channel|>final<|message|>"
+_HARMONY_CALL = "<|call|>"
 _THINK_TAGS = (
     (_HARMONY, f"<|end|><|start|>assistant{_HARMONY_FINAL}"),
     ("[THINK]", "[/THINK]"),
@@ -138,15 +140,22 @@ class Renderer:
 
         One that starts another gets an end token. The others need none, which saves a pass.
         """
-        prefill = self._prefills[opens]
-        space = " " if re.search(r"[\w:.,]\Z", prefill) else ""
-        found = set()
-        for reply in replies:
-            rest = reply.removeprefix(prefill) if reply.startswith(prefill) else space + reply
-            pieces = self._escaped({"role": "user", "content": rest})["content"].split(_BREAK)
-            found.add(tuple(token for piece in pieces for token in self._encode(piece, False)))
+        found = {tuple(self.encode(self._after_prefill(reply, opens))) for reply in replies}
         starts = {ids[:length] for ids in found for length in range(len(ids))} | {()}
         return tuple(sorted((*ids, *self._own_end) if ids in starts else ids for ids in found))
+
+    def encode(self, text: str) -> list[int]:
+        """Part of a reply. A control token's spelling stays text."""
+        return self._encode_marked(self._escaped({"role": "user", "content": text})["content"])
+
+    def as_sampled(self, reply: str, opens: bool) -> str:
+        """`reply` as the policy would write it: after the prefill, and up to any stop string."""
+        rest = self._after_prefill(reply, opens)
+        ends = [at + len(stop) for stop in self.stop if (at := rest.find(stop)) >= 0]
+        opener = self.template.opener if "<think>" not in rest else ""
+        # The template has opened the reasoning, so a reply with none must close it.
+        closer = "\n</think>\n\n" if opener and not self._prefills[opens] else ""
+        return opener + closer + self._prefills[opens] + rest[: min(ends, default=len(rest))]
 
     def parse(self, prefill_ids: list[int], sampled_ids: list[int], finish: Finish) -> Message:
         """The reply as text. It keeps a stop string, and loses only what comes after it."""
@@ -158,15 +167,29 @@ class Renderer:
         text = text.replace(self._tags[0], "<think>").replace(self._tags[1], "</think>")
         return {"role": "assistant", "content": text.removeprefix(_HARMONY_FINAL)}
 
-    def written(self, prompt: Prompt, text: str) -> tuple[Prompt, list[int], Finish]:
-        """For a reply that was not sampled here: its prompt, its ids, and how they end."""
-        if not text.startswith(prefill := self.decode(prompt.prefill_ids)):
+    def written(
+        self, prompt: Prompt, message: Message, *, opens: bool = True
+    ) -> tuple[Prompt, list[int], Finish]:
+        """For a reply that was not sampled here: its prompt, its ids, and how they end.
+
+        It is written as the template writes a last message, with its reasoning and tool calls. One
+        that goes on from the run's own prefill is left as it is, as sampling would leave it.
+        """
+        prefill, message = (
+            self.decode(prompt.prefill_ids),
+            self._escaped(with_parsed_calls(message)),
+        )
+        text, plain = message["content"], not message.get("tool_calls")
+        if not (plain and self._prefills[opens] and text.startswith(prefill)):
+            text = reply_text(self.template, message, reasoning_apart=self._tags[0] == _HARMONY)
+        if not text.startswith(prefill):
             prompt, prefill = Prompt(prompt.ids[: -len(prompt.prefill_ids)], []), ""
-        rest = self._escaped({"role": "user", "content": text.removeprefix(prefill)})["content"]
-        ids = [token for piece in rest.split(_BREAK) for token in self._encode(piece, False)]
+        ids = self._encode_marked(text.removeprefix(prefill))
         if ids and text.endswith(self.stop):
             return prompt, ids, "stop"
-        return prompt, ids + self._own_end, "end"
+        # A tool call may have an end token of its own.
+        closed = bool(ids) and (ids[-1] in self.end_ids or text.endswith(_HARMONY_CALL))
+        return prompt, ids if closed else ids + self._own_end, "end"
 
     def stop_check(self, stops: Sequence[str] | None = None) -> StopCheck | None:
         """For these strings, or else for the stop strings."""
@@ -183,6 +206,14 @@ class Renderer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def _after_prefill(self, reply: str, opens: bool) -> str:
+        prefill = self._prefills[opens]
+        space = " " if re.search(r"[\w:.,]\Z", prefill) else ""
+        return reply.removeprefix(prefill) if reply.startswith(prefill) else space + reply
+
+    def _encode_marked(self, text: str) -> list[int]:
+        return [token for piece in text.split(_BREAK) for token in self._encode(piece, False)]
 
     def _prompt(self, text: str, replies: list[_Reply], opens: bool) -> Prompt:
         text = text.removesuffix(self.template.opener)

@@ -1,7 +1,7 @@
 """How an episode is played and scored, and the calls to an environment that all players share."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ramet.core.env import Env, SingleTurn, Step
@@ -32,6 +32,13 @@ class Rules:
     """Plays an episode in place of an environment: `(task, rules, policy, seed, tokens)`."""
     variants: Mapping[str, "Rules"] = field(default_factory=dict)
     """In a mix, each environment's own rules."""
+    corrections: Callable[[Task, str], Sequence[str]] | None = None
+    """For a faulty reply, other ways to begin it, among which the policy then chooses."""
+
+    def for_training(self) -> "Rules":
+        """A corrected reply was not drawn from the policy, and would hide the fault from RL."""
+        variants = {name: rules.for_training() for name, rules in self.variants.items()}
+        return replace(self, corrections=None, variants=variants)
 
     def of(self, task: Task) -> "Rules":
         if not self.variants:

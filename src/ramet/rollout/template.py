@@ -80,6 +80,16 @@ class Template:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"the chat template refuses a chat of [{roles}]: {error}") from error
 
+    def last_reply(self, message: Message) -> str:
+        """What it writes for `message` after the prompt, less the usual ending; or else nothing."""
+        whole = self._try([_USER, message], reply=False)
+        # QwQ's prompt ends with an empty thought, which it leaves out of a chat that is written.
+        before_reply = self._try([_USER, _ASSISTANT], reply=False).partition(_PROBE)[0]
+        for prompt in (self.render([_USER]).removesuffix(self.opener), before_reply):
+            if prompt and whole.startswith(prompt):
+                return whole.removeprefix(prompt).removesuffix(self.ending)
+        return ""
+
     def _try(self, messages: list[Message], **options: Any) -> str:
         try:
             return self.render(messages, **options)

@@ -4,6 +4,7 @@ A step is a whole reply, or with a separator a part of one. No method raises for
 policy, the environment or the reward: it fails the node that it hit.
 """
 
+import asyncio
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from ramet.core.tree import Episode, Tree, Turn
 from ramet.rollout.policy import Actor, Ask, ContextFull, paused
 from ramet.rollout.rules import Rules, blame, take_step
 from ramet.rollout.world import Live, World
+
+_MOST_CORRECTIONS = 5
 
 
 @dataclass(eq=False)
@@ -102,6 +105,8 @@ class Walk:
         try:
             ask = replace(ask, choices=node.choices, separator=self.separator)
             turn = await self.policy.act(path, node.inputs, ask)
+            if not (paused(path) or self.separator or ask.tokens):
+                turn = await self._corrected(node, ask, turn)
             self.tokens += turn.tokens
             if turn.finish == "pause" and self.separator and self.separator in turn.text:
                 reply = "".join(part.text for part in (*paused(path), turn))
@@ -184,6 +189,22 @@ class Walk:
         for node in self.root.below():
             places[node] = tree.add(replace(node.turn, parent=places.get(node.parent)))
         return tree
+
+    async def _corrected(self, node: Node, ask: Ask, turn: Turn) -> Turn:
+        """The reply, sampled again from its first fault for as long as the rules find one."""
+        if not (corrections := self.rules.corrections):
+            return turn
+        drafts: list[Turn] = []
+        while len(drafts) < _MOST_CORRECTIONS and (
+            starts := await asyncio.to_thread(corrections, self.task, turn.text)
+        ):
+            drafts.append(turn)
+            again = replace(ask, seed=derive_seed(ask.seed, len(drafts)), starts=starts, unlike=())
+            turn = await self.policy.act(node.turns(), node.inputs, again)
+        if drafts:
+            turn.search["drafts"] = [draft.text for draft in drafts]
+            turn.search["draft_tokens"] = sum(draft.tokens for draft in drafts)
+        return turn
 
     async def _environment(self, node: Node) -> Live:
         """One that stands where `node`'s reply began: used up, forked, or played again."""

@@ -30,6 +30,13 @@ class Checkpoint:
     step: int
     state: dict[str, Any]
 
+    @property
+    def sft_step(self) -> int:
+        return self.state.get("sft", {}).get("step", 0)
+
+    def __str__(self) -> str:
+        return step_label(self.step, self.sft_step)
+
     @classmethod
     def verified(cls, path: Path) -> "Checkpoint":
         name = "state.json"
@@ -47,22 +54,37 @@ class Checkpoint:
             raise Damaged(f"{path} is damaged ({name}: {cause})") from error
 
 
-def stored(run: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    folders = (p for p in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name))
-    return dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
+def name_of(step: int, sft_step: int) -> str:
+    """Until RL has taken a step, a checkpoint is named for the supervised phase's."""
+    return f"step-{step:06}" if step else f"sft-{sft_step:06}"
+
+
+def step_label(step: int, sft_step: int) -> str:
+    return f"supervised step {sft_step}" if sft_step and not step else f"step {step}"
+
+
+def stored(run: Path) -> list[Path]:
+    """Oldest first."""
+    folders = (p for p in run.glob("checkpoints/*") if re.fullmatch(r"(sft|step)-\d+", p.name))
+    return sorted(folders, key=position)
+
+
+def position(folder: Path) -> tuple[int, int]:
+    """The RL step that a checkpoint's name has, and else its supervised step."""
+    phase, _, number = folder.name.partition("-")
+    return (int(number), 0) if phase == "step" else (0, int(number))
 
 
 def newest_whole(run: RunFolder) -> Checkpoint | None:
     faults = []
-    for path in reversed(stored(run.path).values()):
+    for path in reversed(stored(run.path)):
         try:
             checkpoint = Checkpoint.verified(path)
         except Damaged as error:
             faults.append(str(error))
             continue
         for fault in faults:
-            log.warning("%s, so step %d is used.", fault, checkpoint.step)
+            log.warning("%s, so %s is used.", fault, checkpoint)
         return checkpoint
     if faults:
         raise InputError(f"{faults[0]}, and no earlier checkpoint is whole")
@@ -70,9 +92,16 @@ def newest_whole(run: RunFolder) -> Checkpoint | None:
 
 
 def write(
-    run: RunFolder, step: int, state: Mapping[str, Any], tensors: Callable[[Path], None], keep: int
+    run: RunFolder,
+    step: int,
+    state: Mapping[str, Any],
+    tensors: Callable[[Path], None],
+    keep: int,
+    *,
+    keep_sft: bool = False,
 ) -> None:
-    """Older checkpoints go only once this one is whole."""
+    """Older checkpoints go only once this one is whole. `keep_sft` spares that phase's last."""
+    sft_step = state.get("sft", {}).get("step", 0)
 
     def fill(folder: Path) -> None:
         tensors(folder)
@@ -85,24 +114,29 @@ def write(
         (folder / "state.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
 
     run.flush()
-    run.save(f"checkpoints/step-{step:06}", fill)
-    for old in list(stored(run.path).values())[:-keep]:
-        run.remove(old)
+    run.save(f"checkpoints/{name_of(step, sft_step)}", fill)
+    for old in stored(run.path)[:-keep]:
+        if not (keep_sft and old.name == name_of(0, sft_step)):
+            run.remove(old)
 
 
 def roll_back(run: RunFolder, checkpoint: Checkpoint | None) -> None:
     """Make the folder what it was at the checkpoint. `model/` stays until there is a new one."""
-    step = checkpoint.step if checkpoint else 0
+    step, sft_step = (checkpoint.step, checkpoint.sft_step) if checkpoint else (0, 0)
     (run.path / "summary.json").unlink(missing_ok=True)
-    run.keep_rows("metrics", step)
+    run.keep_rows("metrics", sft_step + step)
     run.keep_rows("evaluations", checkpoint.state["evaluations"] if checkpoint else 0)
     kept = {f"{row['set']}-{row['step']:06}" for row in run.rows("evaluations")}
     kept |= {f"step-{number:06}" for number in range(1, step + 1)}
     for file in run.path.glob("trees/*.jsonl"):
-        if re.fullmatch(r"(step|eval|validation)-\d+", file.stem) and file.stem not in kept:
+        if (
+            re.fullmatch(r"(step|eval|eval_sft|validation)-\d+", file.stem)
+            and file.stem not in kept
+        ):
             file.unlink()
     run.clear_drafts()
-    for later in (path for number, path in stored(run.path).items() if number > step):
+    reached = position(checkpoint.path) if checkpoint else (0, 0)
+    for later in (path for path in stored(run.path) if position(path) > reached):
         run.remove(later.with_suffix(".damaged"))
         later.rename(later.with_suffix(".damaged"))
     if checkpoint and (checkpoint.path / "best").is_dir():

@@ -36,6 +36,11 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
+def with_interval(summary: Mapping[str, Any]) -> str:
+    """An evaluation's success, and its 95% interval."""
+    return f"{percent(summary['success'])} ({_between(summary['success_interval'])})"
+
+
 def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -111,6 +116,13 @@ class Display:
         )
         return f"reward {reward}  {speed}  {clock(left)} left"
 
+    def sft_step(self, row: Mapping[str, Any], last_step: int | None) -> str:
+        """Print a supervised row, and return a shorter note for the bar."""
+        note = f"loss {row['loss']:.3f}  epoch {row['epoch']:.1f}"
+        end = f" of {last_step}" if last_step else ""
+        self.say(f"supervised step {row['sft_step']:>3}{end}  {note}  {row['seconds']:4.1f} s")
+        return note
+
     def evaluation(self, label: str, summary: Mapping[str, Any]) -> None:
         low, high = summary["success_interval"]
         counts = [f"{summary[name]} {name}" for name in ("failed", "truncated") if summary[name]]
@@ -182,7 +194,9 @@ class Display:
                 replies = " / ".join(
                     turn.message["content"] for turn in episode.turns if turn.message
                 )
-                self.say(f"  {stage:<6} {verdict:<6} {_one_line(replies)}", style)
+                self.say(
+                    f"  {stage:<{max(map(len, stages))}} {verdict:<6} {_one_line(replies)}", style
+                )
 
     def scores(self, summary: Mapping[str, Any]) -> None:
         """What `ramet score` found."""
@@ -213,10 +227,10 @@ class Display:
     def finding(self, name: str, level: str, text: str, examples: Sequence[str]) -> None:
         """One line of `ramet check`."""
         self.say(
-            f"{level:<8} {name:<12} {text}", {"warning": "yellow", "problem": "red"}.get(level)
+            f"{level:<8} {name:<14} {text}", {"warning": "yellow", "problem": "red"}.get(level)
         )
         for example in examples:
-            self.say(f"{'':<21} {_one_line(example, 400)}")
+            self.say(f"{'':<23} {_one_line(example, 400)}")
 
 
 def _figures(summary: Mapping[str, Any]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from ramet.core.errors import InputError, StorageError
 from ramet.core.store import FORMAT, dump_tree
 from ramet.core.tree import Tree
 
+DEMONSTRATIONS = "demonstrations.jsonl"
 _LOCK = ".lock"
 
 
@@ -167,7 +168,8 @@ class RunFolder:
     def discard(self) -> None:
         """Undo a run that bad input stopped before it did anything, which frees `--out` again."""
         self.close()
-        for name in ("config.toml", "metrics.jsonl", "evaluations.jsonl", "tokenizer.json", _LOCK):
+        logs = ("metrics.jsonl", "evaluations.jsonl", DEMONSTRATIONS)
+        for name in ("config.toml", *logs, "tokenizer.json", _LOCK):
             (self.path / name).unlink(missing_ok=True)
         for name in ("trees", "checkpoints", "tensorboard", "wandb"):
             shutil.rmtree(self.path / name, ignore_errors=True)

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _QUIET_STEPS = 5
 _WINDOW = 5
+_TRY_SFT = " If the tasks have golds or a solver, --sft learns from those first."
 
 
 class Failures:
@@ -46,8 +47,9 @@ class Failures:
 class Signal:
     """GRPO learns only from differences within a group. Warns once when there are none."""
 
-    def __init__(self) -> None:
+    def __init__(self, advise_sft: bool = True) -> None:
         self._steps = self._quiet = 0
+        self._advise_sft = advise_sft
         self._warned = False
 
     def note(self, trees: Sequence[Tree], has_signal: bool) -> None:
@@ -55,8 +57,11 @@ class Signal:
         self._quiet = 0 if has_signal else self._quiet + 1
         if not self._warned and self._quiet >= min(self._steps, _QUIET_STEPS):
             self._warned = True
+            unsolved = not any(episode.success for tree in trees for episode in tree.episodes())
             log.warning(
-                "The rewards give no signal: within each group, all are equal. %s", _advice(trees)
+                "The rewards give no signal: within each group, all are equal. %s%s",
+                _advice(trees),
+                _TRY_SFT if unsolved and self._advise_sft else "",
             )
 
 

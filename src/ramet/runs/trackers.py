@@ -115,7 +115,7 @@ class Trackers:
             thread.start()
 
     def log(self, kind: str, step: int, row: Mapping[str, Any], trees: Sequence[Tree]) -> None:
-        """`kind` is train, eval or validation."""
+        """`kind` is train, sft, eval, eval_sft or validation."""
         for line in (line for line in self._lines.values() if not line.full()):
             due = kind != "train" or step == 1 or step % _TABLE_EVERY == 0
             rows = _rows(step, trees) if due else []

@@ -22,6 +22,7 @@ from ramet.runtime.job.job import Job
 from ramet.runtime.job.resume import reopened, started, trees_so_far
 from ramet.runtime.placement import open_sampler
 from ramet.runtime.registry.envs import game_of
+from ramet.runtime.registry.search import Grower
 from ramet.runtime.samplers.sampler import Sampler
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,10 @@ def evaluate(job: Job, rules: Rules, tasks: list[Task], display: Display) -> dic
 
 
 def ask(job: Job, question: str, data: dict[str, Any]) -> Episode:
-    """One episode with the job's prompt and environment, and no reward: there is no gold."""
+    """One episode with the job's prompt and environment, or the winner of a vote among several.
+
+    There is no gold, and so no reward.
+    """
     if not question.strip():
         raise InputError("the question is empty")
     if job.config.agent:
@@ -73,8 +77,12 @@ def ask(job: Job, question: str, data: dict[str, Any]) -> Episode:
     job = job.changed(evaluation=job.config.evaluation.model_copy(update={"samples": 1}))
     trees: list[Tree] = []
     with samplers.open_sampler(job.config, job.rules(scored=False), [task]) as sampler:
-        sampler.for_evaluation([task], trees.append)
-    (episode,) = trees[0].episodes()
+        if job.config.search == "majority":
+            grower = Grower(job.with_database, job.objects)
+            sampler.loop.run(sampler.search(grower, [task], "eval", trees.append))
+        else:
+            sampler.for_evaluation([task], trees.append)
+    episode = trees[0].episode((trees[0].search.get("kept") or trees[0].leaves())[0])
     if episode.error:
         raise InputError(episode.error)
     return episode

@@ -43,6 +43,9 @@ class Learners(Protocol):
     def step(self, rate: float) -> dict[str, float] | None:
         """Each part's gradient norm; or none, if one was not finite and nothing has changed."""
 
+    def begin_phase(self, lr: float) -> None:
+        """Start the optimiser afresh at this peak rate. These weights become KL's reference."""
+
     def check_sees(self, folder: Path) -> None:
         """Refuses a folder that checkpoints could not be written to."""
 
@@ -96,6 +99,10 @@ class Learning(Learner):
     def step(self, rate: float) -> dict[str, float] | None:
         self.model.activations.forget()
         return self.optimizer.step(rate)
+
+    def begin_phase(self, lr: float) -> None:
+        self.optimizer.restart(lr)
+        self.reference = self.reference and self.REFERENCE(self.model.module)
 
     def check_sees(self, folder: Path) -> None:
         """This process has just made it."""

@@ -39,10 +39,11 @@ class Algorithm:
             clip_high=config.clip_high,
             average=config.loss_average,
             constant=config.max_new_tokens * turns,
-            importance_cap=config.importance_cap,
+            importance_cap=None if config.credit == "best" else config.importance_cap,
             entropy_bonus=config.entropy_bonus,
             value_weight=config.critic.weight * self.has_critic,
             value_clip=config.critic.clip,
+            supervised=config.credit == "best",
         )
 
     def kept(self, trees: Sequence[Tree]) -> list[Tree]:
@@ -98,12 +99,13 @@ class Algorithm:
         return partial(gae.token_level, gamma=gamma, lam=lam)
 
 
-def make_schedule(config: Config, tasks: int) -> Schedule:
+def make_schedule(config: Config, tasks: int, seconds_spent: float = 0.0) -> Schedule:
+    """That of RL, which gets what the supervised phase has left of `--minutes`."""
     return Schedule(
-        steps=config.steps or math.inf,
+        steps=math.inf if config.steps is None else config.steps,
         tasks=(config.epochs or math.inf) * tasks,
         tokens=config.total_tokens or math.inf,
-        seconds=(config.minutes or math.inf) * 60,
+        seconds=max((config.minutes or math.inf) * 60 - seconds_spent, 1e-9),
         warmup=config.warmup_steps,
         decay=config.lr_decay or float(config.lr_schedule is not None),
         shape=config.lr_schedule or "linear",

@@ -1,4 +1,4 @@
-"""The training loop: sample trees, give credit, update the weights on the trie, and record it."""
+"""The training loop: any supervised phase, then steps that sample, give credit and update."""
 
 import logging
 import time
@@ -18,10 +18,12 @@ from ramet.runtime.job.resume import claimed
 from ramet.runtime.job.splits import Sets
 from ramet.runtime.placement import open_training
 from ramet.runtime.registry.search import Grower
+from ramet.training import sft
 from ramet.training.algorithm import Algorithm, make_schedule
+from ramet.training.conversations import written_trees
+from ramet.training.demonstrations import Demonstrations
 from ramet.training.recorder import Record
 from ramet.training.rollout_queue import Feed
-from ramet.training.sft import written_trees
 from ramet.training.step import Trainer
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ log = logging.getLogger(__name__)
 
 def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any]:
     """When a learner dies, the run resumes itself."""
-    restarts, saved = 0, 0
+    restarts, saved = 0, (0, 0)
     while True:
         try:
             with sigterm_as_interrupt():
@@ -37,24 +39,37 @@ def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any
         except Lost as lost:
             if not lost.run:
                 raise
-            last, saved = saved, max(checkpoints.stored(lost.run), default=0)
+            last, saved = (
+                saved,
+                max(map(checkpoints.position, checkpoints.stored(lost.run)), default=(0, 0)),
+            )
             restarts = restarts + 1 if saved == last else 1
             if restarts > job.config.cluster.restarts:
                 raise
-            log.warning("%s, so training starts again from step %d.", lost, saved)
+            log.warning(
+                "%s, so training starts again from %s.", lost, checkpoints.step_label(*saved)
+            )
             job = replace(job.changed(out=str(lost.run)), resume=True)
 
 
 def _train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any]:
     with claimed(job, sets) as (job, run, checkpoint):
         config = job.config
-        algorithm, grower = Algorithm(job), Grower(config, job.objects)
-        written = written_trees(sets.training, config) if config.conversations else None
+        algorithm, grower = Algorithm(job), Grower(job.with_database, job.objects)
+        only_written = config.conversations and not config.has_sft_phase
+        written = written_trees(sets.training, config) if only_written else None
+        past_sft = checkpoint and (checkpoint.step or checkpoint.state["sft"]["ended"])
+        demonstrations = Demonstrations()
+        if config.has_sft_phase and not past_sft:
+            demonstrations = sft.prepare(job, rules, sets, display)
         played = (sets.training if written is None else []) + sets.validation + sets.held_out
         with open_training(job, rules, played) as (sampler, learner):
-            trainer = Trainer(algorithm, sampler, learner, checkpoint)
+            trainer = Trainer(algorithm, sampler, learner, checkpoint, bool(demonstrations.trees))
             with Record(job, sets, trainer, display, run, checkpoint) as record:
                 record.begin()
+                if demonstrations.trees:
+                    sft.run_phase(demonstrations, trainer, record)
+                record.evaluate_after_sft()
                 feed = Feed(sampler, grower, sets.training, written, record.progress)
                 return record.finish(_loop(feed, trainer, record))
 
@@ -62,7 +77,7 @@ def _train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, An
 def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
     """Returns why training ended."""
     config, at = trainer.config, record.progress
-    schedule = make_schedule(config, len(record.sets.training))
+    schedule = make_schedule(config, len(record.sets.training), record.sft.seconds)
 
     with record.display.bar("training") as show:
         while not (ending := record.between_steps() or schedule.ending(at)):
@@ -70,13 +85,14 @@ def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
             with record.whole_step() as changing:
                 with profiled(config.profile, wait_for_gpu) as parts:
                     with timed("sampling: episodes, environments and rewards"):
-                        record.check(trees := feed.take(step))
+                        trees, drawn = feed.take(step)
+                        record.check(trees)
                     sampled = time.perf_counter()
                     with timed("learning: credit and batches"):
                         metrics = trainer.learn(trees, step, schedule.rate(at), at.kl, changing)
                     changing()
                     with timed("weights to the sampler"):
-                        trainer.sampler.update(trainer.learner, step)
+                        trainer.sync_sampler(step)
                 if config.kl_target and metrics["kl"] is not None:
                     count, kl = len(trees) * config.group_size, metrics["kl"]
                     at.kl = adapted(at.kl, kl, config.kl_target, count, config.kl_horizon)
@@ -84,7 +100,10 @@ def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
                     "seconds": time.perf_counter() - start,
                     "sample_seconds": sampled - start,
                 }
-                note = record.step(trees, metrics | ({"profile": parts} if parts else {}), schedule)
+                feed.note(trees)
+                note = record.step(
+                    trees, drawn, metrics | ({"profile": parts} if parts else {}), schedule
+                )
             show(schedule.done(at), note)
     feed.stop()
     return ending

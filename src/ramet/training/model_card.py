@@ -3,7 +3,7 @@
 import json
 import pprint
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,10 +12,12 @@ from ramet.config.schema import Config
 from ramet.core.errors import InputError
 from ramet.core.message import RENDERED, Message, clip
 from ramet.core.store import learnable_trees
+from ramet.core.tree import Episode
 from ramet.rollout.history import as_text
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.tool_prompt import with_instructions
-from ramet.runs.display import percent
+from ramet.runs.display import with_interval
+from ramet.runs.folder import DEMONSTRATIONS
 
 _SHOWN = (
     *("algorithm", "data", "conversations", "env", "mix", "agent", "tools", "reward", "search"),
@@ -52,11 +54,19 @@ def write_card(folder: Path, config: Config, run: Path, renderer: Renderer, step
     )
     kind = "A LoRA adapter, which needs peft," if adapter else "A model"
     method = "supervised training" if config.credit == "best" else "reinforcement learning"
+    phases = [f"{step:,} steps of {method}"] if step else []
+    if sft_steps := sum("sft_step" in row for row in _rows(run / "metrics.jsonl")):
+        phases.insert(0, f"{sft_steps:,} supervised steps on demonstrations")
     notes = " It was held to each state's legal replies." * config.legal_only
+    if config.env == "sql" and config.sql.restrict_names:
+        notes += (
+            " Its success was measured with the names in its queries restricted to the database's, "
+            "as `ramet ask` does and the code below does not."
+        )
     parts = [
         "\n".join(["---", *head, "---"]),
         f"# {_plain(run.resolve().name)}",
-        f"{kind} made from {_plain(base)} with ramet, in {step:,} steps of {method}.",
+        f"{kind} made from {_plain(base)} with ramet, in {' and then '.join(phases)}.",
         "## Training",
         _fenced(settings),
         _results(run, step),
@@ -70,6 +80,8 @@ def write_card(folder: Path, config: Config, run: Path, renderer: Renderer, step
 
 def _use(config: Config, run: Path, renderer: Renderer) -> str:
     opening: list[Message] = []
+    with suppress(StopIteration):
+        opening = Episode.of(next(_rows(run / DEMONSTRATIONS))["messages"]).turns[0].inputs
     with suppress(InputError, StopIteration, IndexError):
         opening = next(learnable_trees(run)).turns[0].inputs
     if not opening or opening[0]["role"] == RENDERED:
@@ -93,15 +105,23 @@ def _use(config: Config, run: Path, renderer: Renderer) -> str:
 
 
 def _results(run: Path, step: int) -> str:
-    found: dict[int, Mapping[str, Any]] = {}
-    with suppress(OSError, ValueError):
-        for row in map(json.loads, (run / "evaluations.jsonl").read_text("utf-8").splitlines()):
-            found |= {row["step"]: row} if row["set"] == "eval" else {}
-    if not {0, step} <= found.keys():
+    found = {(row["set"], row["step"]): row for row in _rows(run / "evaluations.jsonl")}
+    stages = {("eval", 0): "At the start", ("eval_sft", 0): "After the supervised phase"}
+    stages |= {("eval", step): "These weights"} if step else {}
+    if (last := list(stages)[-1]) not in found:
         return "These weights were not measured on held-out tasks."
-    before, after = (percent(found[at]["success"]) for at in (0, step))
-    count = found[step]["episodes"]
-    return f"On {count:,} held-out episodes, success went from {before} to {after}."
+    rows = [
+        f"| {stage} | {with_interval(found[key])} |"
+        for key, stage in stages.items()
+        if key in found
+    ]
+    heading = f"| On {found[last]['episodes']:,} held-out episodes | Success (95% interval) |"
+    return "\n".join([heading, "|---|---|", *rows])
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
+        yield from map(json.loads, lines)
 
 
 def _name(value: Any) -> str:

@@ -1,5 +1,6 @@
 """The bookkeeping around the training loop: logs, checkpoints, the model and the summary."""
 
+import json
 import logging
 import time
 import tomllib
@@ -17,11 +18,11 @@ from ramet.core.task import ENV
 from ramet.core.tree import Tree
 from ramet.learner.batch import flat_tokens
 from ramet.learner.filters import spread
-from ramet.learner.schedule import Progress, Schedule
+from ramet.learner.schedule import Progress, Schedule, SftProgress
 from ramet.runs import checkpoints
 from ramet.runs.checkpoints import Checkpoint
-from ramet.runs.display import Display, clock, percent
-from ramet.runs.folder import RunFolder, stamped_step
+from ramet.runs.display import Display, clock, with_interval
+from ramet.runs.folder import DEMONSTRATIONS, RunFolder, stamped_step
 from ramet.runs.health import Collapse, Failures, Signal
 from ramet.runs.stats import summarize
 from ramet.runs.trackers import Trackers
@@ -29,6 +30,7 @@ from ramet.runtime.job.job import Job
 from ramet.runtime.job.resume import fingerprint
 from ramet.runtime.job.splits import Sets
 from ramet.runtime.registry.algorithm import compares_within_groups
+from ramet.training.demonstrations import Demonstrations
 from ramet.training.logprob_check import MOST_GAP
 from ramet.training.model_card import write_card
 from ramet.training.step import Trainer
@@ -53,6 +55,7 @@ class Record:
         config, text = job.config, dump_config(job.config)
         state = checkpoint.state if checkpoint else {}
         self.progress = at = Progress(**state.get("progress", {"kl": config.kl}))
+        self.sft = SftProgress(**state.get("sft", {}))
         if run:
             checkpoints.roll_back(run, checkpoint)
             run.write_text("config.toml", text)
@@ -60,12 +63,15 @@ class Record:
         standing = Standing(**state.get("standing", {}))
         (self.run.path / "checkpoints").mkdir(exist_ok=True)
         self.trackers = Trackers(config.trackers, self.run.path, tomllib.loads(text), at.step)
-        self.watch = Watch(sets, trainer.sampler, self.run, display, standing, self.trackers)
+        self.watch = Watch(
+            sets, trainer.sampler, self.run, display, standing, self.trackers, self.sft
+        )
         self.summary: dict[str, Any] = state.get("summary", {"steps": 0, "seconds": 0.0})
         self.summary |= {"out": str(self.run.path)}
         self._failures = Failures(max(64, config.tasks_per_step * config.group_size))
-        self._signal, self._collapse = Signal(), Collapse(self.run.rows("metrics"))
-        self._saved, self._epochs, self._epoch_save_due = at.step, self._epoch, 0.0
+        self._signal = Signal(advise_sft=not config.sft)
+        self._collapse = Collapse(self.run.rows("metrics")[self.sft.step :])
+        self._saved, self._epochs, self._epoch_save_due = self._position, self._epoch, 0.0
         self._mid_step = self._warned_of_gap = False
 
     def __enter__(self) -> Self:
@@ -80,19 +86,53 @@ class Record:
             self.run.close()
 
     def begin(self) -> None:
-        sets, step = self.sets, self.progress.step
+        sets, begun = self.sets, self.progress.step or self.sft.step
         self.run.add_rows("metrics")
         self.trainer.sampler.keep_tokenizer(self.run)
         if self.config.keep_checkpoints:
             self.trainer.learner.check_sees(self.run.path / "checkpoints")
-        doing = f"going on from step {step} in" if step else "writing to"
+        doing = f"going on from {self._label(self._position)} in" if begun else "writing to"
         self.display.say(
             f"{self.trainer.sampler}; {len(sets.training):,} training tasks, "
             f"{len(sets.held_out):,} held out; {doing} {self.run.path}"
         )
-        if sets.held_out and not step:
+        if sets.held_out and not begun:
             before = self.watch.held_out(0, "before")
             self.summary |= {"eval_success_before": before["success"], "eval_before": before}
+
+    def begin_sft(self, demonstrations: Demonstrations) -> None:
+        rows = (
+            {"id": tree.task.id, "messages": tree.episodes()[0].messages}
+            for tree in demonstrations.trees
+        )
+        self.run.write_text(DEMONSTRATIONS, "".join(f"{json.dumps(row)}\n" for row in rows))
+        self.summary |= demonstrations.counts()
+        self.display.say(f"Supervised phase, on {len(demonstrations.trees):,} demonstrations")
+
+    def sft_step(self, trees: list[Tree], metrics: Mapping[str, Any], examples: int) -> str:
+        """Log one supervised step, and return a note for the progress bar."""
+        at = self.sft
+        at.advance(metrics["seconds"], metrics["tokens_trained"], len(trees))
+        row = {"sft_step": at.step, "epoch": at.tasks / examples, **metrics}
+        self.run.add_rows("metrics", row)
+        self.trackers.log("sft", at.step, row, [])
+        self.summary |= {"sft_steps": at.step, "sft_seconds": at.seconds, "seconds": at.seconds}
+        if row["grad_norm"] is None:
+            log.warning("Supervised step %d had a gradient that was not finite.", at.step)
+        return self.display.sft_step(row, at.last_step)
+
+    def between_sft_steps(self) -> None:
+        if self.config.save_every and self.sft.step % self.config.save_every == 0:
+            self._checkpoint()
+
+    def end_sft(self) -> None:
+        self._checkpoint()
+
+    def evaluate_after_sft(self) -> None:
+        """It follows the phase's last checkpoint, so a run that resumes from there does it too."""
+        if self.sft.step and self.sets.held_out and not self.progress.step:
+            result = self.watch.held_out(0, "after the supervised phase")
+            self.summary |= {"eval_success_after_sft": result["success"], "eval_after_sft": result}
 
     def check(self, trees: list[Tree]) -> None:
         self._failures.note(trees)
@@ -111,23 +151,30 @@ class Record:
             yield changing
             self._mid_step = False
 
-    def step(self, trees: list[Tree], metrics: Mapping[str, Any], schedule: Schedule) -> str:
+    def step(
+        self, trees: list[Tree], drawn: int, metrics: Mapping[str, Any], schedule: Schedule
+    ) -> str:
         """Log one step, and return a note for the progress bar."""
         stats, at = summarize(trees), self.progress
-        at.advance(metrics["seconds"], stats["tokens_sampled"], len(trees))
+        at.advance(metrics["seconds"], stats["tokens_sampled"], drawn)
         del stats["success_interval"]
-        if self.config.conversations:
+        if self.config.conversations and not self.config.has_sft_phase:
             stats |= dict.fromkeys(("reward", "success", "solved"))  # Nothing was played.
         elif self.config.mix:
             stats["by_env"] = summarize(trees, [ENV])["by"][ENV]
         varied = sum(spread(tree) > 0 for tree in trees)
         row = {"step": at.step, **stats, **metrics, "tokens_flat": sum(map(flat_tokens, trees))}
-        row |= {"groups_with_signal": varied, "learners": self.config.learners}
+        row |= {
+            "groups": len(trees),
+            "groups_with_signal": varied,
+            "learners": self.config.learners,
+        }
         self.run.add_trees(f"step-{at.step:06}", trees)
         self.run.add_rows("metrics", row)
         self.trackers.log("train", at.step, row, trees)
         skipped = self.summary.get("updates_skipped", 0) + row["updates_skipped"]
-        self.summary |= {"steps": at.step, "seconds": at.seconds, "tokens_sampled": at.tokens}
+        self.summary |= {"steps": at.step, "seconds": self.sft.seconds + at.seconds}
+        self.summary |= {"tokens_sampled": at.tokens}
         self.summary |= {key: row[key] for key in ("reward", "success")}
         self.summary |= {"updates_skipped": skipped}
 
@@ -167,9 +214,12 @@ class Record:
         if self.sets.held_out:
             after = self.watch.held_out(steps, "after")
             summary |= {"eval_success_after": after["success"], "eval_after": after}
-            shares = percent(summary["eval_success_before"]), percent(after["success"])
+            stages = ("before", "after_sft", "after") if steps else ("before", "after")
+            shares = [
+                with_interval(summary[key]) for s in stages if (key := f"eval_{s}") in summary
+            ]
             self._write_card(self.run.path / "model")
-            outcome = f" Held-out success: {' -> '.join(shares)}."
+            outcome = f"\nHeld-out success: {' -> '.join(shares)}."
         if self.config.evaluation.every:
             self.watch.validate(steps, self._write_model)
             summary["best"] = self.watch.standing.best
@@ -187,7 +237,8 @@ class Record:
         if self.sets.held_out:
             self.watch.compare(steps)
         ended = "" if reason == "finished" else f" ({reason})"
-        say(f"\n{steps} steps in {clock(summary['seconds'])}{ended}.{outcome}", "bold")
+        taken = f"{self.sft.step} supervised and {steps} RL" if self.sft.step else steps
+        say(f"\n{taken} steps in {clock(summary['seconds'])}{ended}.{outcome}", "bold")
         if best := summary.get("best"):
             say(f"The best model, from step {best['step']}, is in {checkpoints.BEST}.")
         asks = (self.sets.held_out or self.sets.training)[0].messages and not (
@@ -201,45 +252,60 @@ class Record:
     def _epoch(self) -> int:
         return self.progress.tasks // len(self.sets.training)
 
+    @property
+    def _position(self) -> tuple[int, int, bool]:
+        return self.progress.step, self.sft.step, self.sft.ended
+
+    @staticmethod
+    def _label(position: tuple[int, int, bool]) -> str:
+        return checkpoints.step_label(*position[:2])
+
     def _checkpoint(self) -> None:
         at, keep, start = self.progress, self.config.keep_checkpoints, time.perf_counter()
-        if at.step == self._saved or not keep:
+        if self._position == self._saved or not keep:
             return
         state = {"progress": asdict(at), "standing": asdict(self.watch.standing)}
+        state |= {"sft": asdict(self.sft)} if self.sft.step else {}
         more = {"evaluations": len(self.watch.results), "tasks": fingerprint(self.sets)}
         tensors = self.trainer.learner.save
         with uninterrupted():
             checkpoints.write(
-                self.run, at.step, state | more | {"summary": self.summary}, tensors, keep
+                self.run,
+                at.step,
+                state | more | {"summary": self.summary},
+                tensors,
+                keep,
+                keep_sft=bool(self.config.kl),
             )
-            self._saved = at.step
+            self._saved = self._position
         # With few tasks every step ends an epoch, and a large model would do little but save.
         took = time.perf_counter() - start
         self._epoch_save_due = at.seconds + 10 * took if took > 1 else 0.0
 
     def _abandon(self, error: BaseException) -> None:
         step, path = self.progress.step, self.run.path
+        begun = step or self.sft.step
         if isinstance(error, Lost):
             error.run = path
             return
-        if isinstance(error, InputError) and not step:
+        if isinstance(error, InputError) and not begun:
             self.trackers.close()
             self.run.discard()
             return
         with uninterrupted():
-            if step and not (self._mid_step or isinstance(error, StorageError)):
+            if begun and not (self._mid_step or isinstance(error, StorageError)):
                 try:
                     self._checkpoint()
-                    if stamped_step(path / "model") != step:
+                    if not step or stamped_step(path / "model") != step:
                         self.run.save("model", self._write_model)
                 except (StorageError, Lost) as fault:
                     log.warning("%s", fault)
             with suppress(StorageError):
                 ended = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
                 self.run.write_summary(self.summary | {"ended": ended})
-        if self._saved:
+        if any(self._saved):
             self.display.say(
-                f"Stopped. To go on from step {self._saved}: ramet train {path} --resume"
+                f"Stopped. To go on from {self._label(self._saved)}: ramet train {path} --resume"
             )
 
     def _write_model(self, folder: Path) -> None:

@@ -12,6 +12,7 @@ from ramet.learner.filters import spread
 from ramet.learner.schedule import Progress
 from ramet.runtime.registry.search import Grower
 from ramet.runtime.samplers.sampler import Sampler
+from ramet.training.task_picker import TaskPicker
 
 
 class Feed:
@@ -31,31 +32,42 @@ class Feed:
         self.sampler, self.grower, self.written = sampler, grower, written
         self.config = config = sampler.config
         last = config.epochs and config.epochs * len(tasks)
-        self._tasks = islice(
-            order(tasks, config.seed, {} if written else config.mix), at.tasks, last
+        run_length = config.tasks_per_step // 2 if config.group_by_prefix else 1
+        tasks_in_order = order(tasks, config.seed, {} if written else config.mix, run_length)
+        success = at.success if config.prioritize_tasks and not written else None
+        self._picker = TaskPicker(
+            tasks, islice(tasks_in_order, last), at.tasks, config.seed, success
         )
-        self._ahead: dict[int, Future[list[Tree]]] = {}
+        self._ahead: dict[int, Future[tuple[list[Tree], int]]] = {}
 
-    def take(self, step: int) -> list[Tree]:
+    def take(self, step: int) -> tuple[list[Tree], int]:
+        """The step's trees, and how many tasks were drawn for them, skipped ones included."""
         config, loop = self.config, self.sampler.loop
         for later in range(step, int(min(step + config.staleness, config.steps or math.inf)) + 1):
             if later not in self._ahead:
                 self._ahead[later] = loop.start(self._sample(later))
-        trees = loop.wait(self._ahead.pop(step))
+        sampled = loop.wait(self._ahead.pop(step))
         if not config.staleness:
             loop.run(self.sampler.free())
-        return trees
+        return sampled
+
+    def note(self, trees: list[Tree]) -> None:
+        """Once their step is certain to be logged, as a checkpoint keeps what this learns."""
+        self._picker.note(trees)
 
     def stop(self) -> None:
         while self._ahead:
             self._ahead.popitem()[1].cancel()
 
-    async def _sample(self, step: int) -> list[Tree]:
+    async def _sample(self, step: int) -> tuple[list[Tree], int]:
         """A step's groups, and under dynamic sampling more, until enough of them have spread."""
         wanted = count = self.config.tasks_per_step
         trees: list[Tree] = []
+        drawn = 0
         for again in range(self.config.dynamic_sampling + 1):
-            tasks, label = list(islice(self._tasks, count)), f"{step}+{again}" if again else step
+            before, tasks = self._picker.drawn, self._picker.take(count)
+            drawn += self._picker.drawn - before
+            label = f"{step}+{again}" if again else step
             if self.written:
                 trees += [self.written[task.id] for task in tasks]
             else:
@@ -63,4 +75,4 @@ class Feed:
             if (useful := sum(spread(tree) > 0 for tree in trees)) >= wanted or not tasks:
                 break
             count = min(wanted, math.ceil((wanted - useful) * len(trees) / max(useful, 1)))
-        return trees
+        return trees, drawn

@@ -1,118 +1,80 @@
-"""Conversations to train on as they are: from a file, or the best paths of a stored search."""
+"""The supervised phase: learning from demonstrations, before RL."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
+import math
+import time
+from itertools import islice
 from typing import Any
 
-from ramet.config.schema import Config
 from ramet.core.errors import InputError
-from ramet.core.message import Message, as_messages
-from ramet.core.score import Score
-from ramet.core.store import learnable_trees
-from ramet.core.task import Task
-from ramet.core.tree import Episode, Tree, sequence
-from ramet.data.split import identity
-from ramet.data.tasks import rows_of, to_task
-from ramet.rollout.history import window
-from ramet.rollout.policy import shared
+from ramet.core.sampling import derive_seed
+from ramet.data.split import order
+from ramet.learner.schedule import sft_last_step, sft_schedule
 from ramet.rollout.rules import Rules
-from ramet.rollout.search.ranking import best
+from ramet.runs.display import Display
 from ramet.runtime.job.job import Job
-from ramet.runtime.job.splits import Sets, training_sets
+from ramet.runtime.job.splits import Sets
+from ramet.training.conversations import read_conversations, written_trees
+from ramet.training.demonstrations import Demonstrations, make_demonstrations, pick_examples
+from ramet.training.recorder import Record
+from ramet.training.step import Trainer
 
 log = logging.getLogger(__name__)
 
-_KEY = "conversation"
-_REPLIES = ("completion", "response", "solution", "answer")
+_SHARE_OF_MINUTES = 0.8
+"""The most of `--minutes` that the phase takes, where RL follows."""
 
 
-def conversation_sets(job: Job) -> tuple[Rules, Sets]:
-    """The job's own tasks, if it has any, are only evaluated on."""
+def prepare(job: Job, rules: Rules, sets: Sets, display: Display) -> Demonstrations:
+    """The phase's demonstrations: those of `--conversations`, or else the training tasks' golds."""
     config = job.config
-    plays = job.has_reward and bool(
-        config.data or config.eval_data or not job.needs_prompt or config.mix
-    )
-    rules = job.rules(scored=plays)
-    if plays and not config.data and config.eval_data and job.needs_prompt:
-        sets = Sets([], [], job.tasks("eval_data")[: config.limit])
-    else:
-        sets = training_sets(job, rules) if plays else Sets([], [], [])
-    if config.evaluation.every and not (sets.validation or sets.held_out):
-        raise InputError("--evaluation.every needs tasks: give --eval-data and a --reward")
-
-    source = job.objects.get("conversations", config.conversations)
-    evaluated = set(map(identity, sets.validation + sets.held_out))
-    found = list(_read(source, config))
-    fresh = [(task, talk) for task, talk in found if identity(task) not in evaluated]
-    if not fresh:
-        why = "all are on tasks that are evaluated" if found else "it has no success to learn from"
-        raise InputError(f"--conversations {config.conversations}: {why}")
-    if dropped := len(found) - len(fresh):
-        log.warning("%d conversations are on evaluated tasks, and are not trained on.", dropped)
-    tasks = [
-        Task(str(number), task.messages, {_KEY: talk}, origin=task.origin)
-        for number, (task, talk) in enumerate(fresh[: config.limit])
-    ]
-    return rules, replace(sets, training=tasks)
+    if config.conversations:
+        tasks = read_conversations(job, rules, sets)
+        chosen = islice(pick_examples(tasks, config.sft_examples, config.seed), config.sft_examples)
+        return Demonstrations(list(written_trees(list(chosen), config).values()))
+    found = make_demonstrations(config, rules, sets.training, display)
+    found.warn()
+    if not found.trees:
+        cause = (
+            "--sft has no demonstration to learn from: give the tasks a gold or a 'demonstration' "
+            "column, or the environment a demonstration() method"
+        )
+        if config.steps == 0:
+            raise InputError(cause)
+        log.warning("%s. RL starts at once.", cause)
+    return found
 
 
-def written_trees(tasks: list[Task], config: Config) -> dict[str, Tree]:
-    """Each reply in the context that the run would have sampled it in. Only replies get loss."""
-    from ramet.runtime.prompts import make_renderer
+def run_phase(demonstrations: Demonstrations, trainer: Trainer, record: Record) -> None:
+    """Train from where `record.sft` stands to the phase's end, and hand the weights to RL."""
+    config, at, trees = trainer.config, record.sft, demonstrations.trees
+    size = min(config.sft_batch_size, len(trees))
+    tree_of = {id(tree.task): tree for tree in trees}
+    tasks = order([tree.task for tree in trees], derive_seed(config.seed, "sft"), {}, size // 2)
+    tasks = islice(tasks, at.tasks, None)
+    seconds = (config.minutes or math.inf) * 60 * (1 if config.steps == 0 else _SHARE_OF_MINUTES)
+    if config.sft_epochs:
+        at.last_step = math.ceil(config.sft_epochs * len(trees) / size)
 
-    renderer, limit = make_renderer(config)
-    trees = {}
-    for task in tasks:
-        tree = trees[task.id] = Tree(Task(task.id, task.messages))
-        for turn in Episode.of(task.data[_KEY]).turns:
-            try:
-                history = window(tree.turns, turn.inputs, config.turns_shown)
-                prompt = renderer.render(history, opens=not tree.turns)
-            except (InputError, IndexError) as error:
-                raise InputError(
-                    f"{task.origin}: the conversation cannot be rendered: {error}"
-                ) from error
-            prompt, ids, finish = renderer.written(prompt, turn.text)
-            if (length := len(prompt.ids) + len(ids)) > limit:
-                raise InputError(f"{task.origin}: {length:,} tokens, for a context of {limit:,}")
-            turn.keep = shared(sequence(tree.turns), prompt.ids)
-            turn.context_ids, turn.prefill_ids = prompt.ids[turn.keep :], prompt.prefill_ids
-            turn.sampled_ids, turn.logprobs, turn.finish = ids, [0.0] * len(ids), finish
-            tree.add(turn)
-        tree.turns[-1].score = Score(1.0, True)
-    return trees
-
-
-def _read(source: Any, config: Config) -> Iterator[tuple[Task, list[Message]]]:
-    if isinstance(source, str) and (Path(source).expanduser() / "config.toml").is_file():
-        for tree in learnable_trees(Path(source).expanduser()):
-            for leaf in best(tree, config.keep_best):
-                yield tree.task, tree.episode(leaf).messages
-        return
-    columns = {} if config.data else config.columns
-    for index, row in enumerate(rows_of(source, columns)):
-        try:
-            task = to_task(row, index, columns)
-            yield task, task.messages + _replies(row.value, task)
-        except ValueError as error:
-            raise InputError(f"{row.origin}: {error}") from error
-
-
-def _replies(row: Any, task: Task) -> list[Message]:
-    """A task leaves out a chat's last reply, which is what is wanted here."""
-    chat = row.get("messages") if isinstance(row, dict) else None
-    if isinstance(chat, list) and len(chat) == len(task.messages) + 1:
-        return as_messages(chat[-1:])
-    reply: Any = next(
-        (task.data[name] for name in _REPLIES if task.data.get(name) not in (None, "")), []
-    )
-    rest = (
-        as_messages(reply)
-        if isinstance(reply, list)
-        else [{"role": "assistant", "content": str(reply)}]
-    )
-    if not any(message["role"] == "assistant" for message in rest):
-        raise ValueError("it does not end with an assistant's reply, and has no 'completion'")
-    return rest
+    record.begin_sft(demonstrations)
+    with record.display.bar("supervised") as show:
+        while not (schedule := sft_schedule(at, seconds)).ending(at):
+            record.between_sft_steps()
+            start, batch = time.perf_counter(), [tree_of[id(t)] for t in islice(tasks, size)]
+            with record.whole_step() as changing:
+                metrics: dict[str, Any] = trainer.imitate(
+                    batch, at.step + 1, schedule.rate(at), changing
+                )
+                at.losses.append(metrics["loss"] * metrics["tokens_trained"] / size)
+                at.last_step = at.last_step or sft_last_step(
+                    at.losses, math.ceil(len(trees) / size)
+                )
+                note = record.sft_step(
+                    batch, metrics | {"seconds": time.perf_counter() - start}, len(trees)
+                )
+            show(schedule.done(at), note)
+    with record.whole_step() as changing:
+        changing()
+        trainer.begin_rl(at.step)
+        at.ended = True
+    record.end_sft()

@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ramet.core.errors import InputError
 from ramet.core.sampling import derive_seed
 from ramet.core.timing import timed
 from ramet.core.tree import Tree
 from ramet.learner.batch import Sample, make_batch, mini_batches, samples_of
 from ramet.learner.credit import whitened
 from ramet.learner.gae import explained_variance
-from ramet.learner.loss import k3
+from ramet.learner.loss import k3, likelihood
 from ramet.learner.objective import Objective
 from ramet.learner.paths import Floats, Key, Path, paths_of
-from ramet.runs.checkpoints import Checkpoint
+from ramet.runs.checkpoints import Checkpoint, Damaged, name_of
 from ramet.runtime.local_learner import Learners
 from ramet.runtime.samplers.sampler import Sampler
 from ramet.training.algorithm import Algorithm
@@ -37,13 +38,50 @@ class Trainer:
         sampler: Sampler,
         learner: Learners,
         checkpoint: Checkpoint | None,
+        in_sft: bool = False,
     ) -> None:
         self.algorithm, self.sampler, self.learner = algorithm, sampler, learner
-        self.config = algorithm.config
+        self.config = config = algorithm.config
+        self.sft_lr = 10 * config.lr if config.sft_lr is None else config.sft_lr
+        self._sft_steps = checkpoint.sft_step if checkpoint else 0
+        self._version = -1
+        if in_sft:
+            learner.begin_phase(self.sft_lr)
+        elif checkpoint and checkpoint.sft_step and config.kl:
+            learner.load(_end_of_sft(checkpoint).path)
+            learner.begin_phase(config.lr)
         if checkpoint:
             learner.load(checkpoint.path)
-        sampler.update(learner, checkpoint.step if checkpoint else 0)
-        probe(self.config, sampler, learner)
+        self.sync_sampler(checkpoint.step if checkpoint else 0)
+        probe(config, sampler, learner)
+
+    def sync_sampler(self, step: int) -> None:
+        """Give the sampler the weights after this RL step. Their version counts both phases."""
+        if (version := self._sft_steps + step) != self._version:
+            self.sampler.update(self.learner, version)
+            self._version = version
+
+    def imitate(
+        self, trees: list[Tree], step: int, rate: float, changing: Callable[[], object]
+    ) -> dict[str, Any]:
+        """One supervised update: the plain likelihood of the trees' replies, averaged by token."""
+        batch = make_batch(replace(each, advantage=1.0) for each in samples_of(trees).values())
+        objective = Objective(likelihood, supervised=True)
+        seed = derive_seed(self.config.seed, "sft", step)
+        loss = self.learner.differentiate(batch, objective, None, None, seed).metrics()["loss"]
+        changing()
+        norms = self.learner.step(rate)
+        return {
+            "loss": loss,
+            "grad_norm": norms and norms["policy"],
+            "lr": rate * self.sft_lr,
+            "tokens_trained": batch.tokens,
+        }
+
+    def begin_rl(self, sft_steps: int) -> None:
+        self._sft_steps = sft_steps
+        self.learner.begin_phase(self.config.lr)
+        self.sync_sampler(0)
 
     def learn(
         self, trees: list[Tree], step: int, rate: float, kl: float, changing: Callable[[], object]
@@ -57,7 +95,9 @@ class Trainer:
             own = np.atleast_1d(sample.advantage).round(4).tolist()
             trees[tree].turns[turn].advantages = own[:1] if len(set(own)) == 1 else own
         if config.staleness:
-            ages = [step - 1 - turn.version for t in trees for turn in t.turns if turn.sampled_ids]
+            ages = [
+                self._version - turn.version for t in trees for turn in t.turns if turn.sampled_ids
+            ]
             metrics |= {"staleness": fmean(ages or [0]), "staleness_max": max(ages, default=0)}
         objective = replace(self.algorithm.objective, kl=kl if config.kl_in == "loss" else 0.0)
         rows = self._updates(samples, objective, derive_seed(config.seed, step), rate, changing)
@@ -155,6 +195,13 @@ class Trainer:
                     row["grad_norm"] = norms.pop("policy")
                     row |= {"critic_grad_norm": math.hypot(*norms.values())} if norms else {}
         return rows
+
+
+def _end_of_sft(checkpoint: Checkpoint) -> Checkpoint:
+    try:
+        return Checkpoint.verified(checkpoint.path.with_name(name_of(0, checkpoint.sft_step)))
+    except Damaged as error:
+        raise InputError(f"{error}, and it holds the reference model of --kl") from error
 
 
 def _measured(

@@ -7,6 +7,7 @@ from typing import Any
 
 from ramet.core.signals import uninterrupted
 from ramet.core.store import read_trees
+from ramet.learner.schedule import SftProgress
 from ramet.runs.checkpoints import BEST
 from ramet.runs.display import Display
 from ramet.runs.folder import RunFolder
@@ -36,9 +37,10 @@ class Watch:
         display: Display,
         standing: Standing,
         trackers: Trackers,
+        sft: SftProgress,
     ) -> None:
         self.sets, self.sampler, self.run, self.display = sets, sampler, run, display
-        self.standing, self.trackers = standing, trackers
+        self.standing, self.trackers, self._sft = standing, trackers, sft
         self.results = {
             (row.pop("set"), row.pop("step")): {k: v for k, v in row.items() if k != "format"}
             for row in run.rows("evaluations")
@@ -64,17 +66,24 @@ class Watch:
 
     def compare(self, step: int) -> None:
         """Show the held-out results and a few replies, from before training and from now."""
-        stages = {"before": 0, "after": step}
-        self.display.breakdown({name: self.results["eval", at] for name, at in stages.items()})
-        files = {name: self.run.path / f"trees/eval-{at:06}.jsonl" for name, at in stages.items()}
+        stages = {"before": ("eval", 0), "supervised": ("eval_sft", 0)}
+        stages |= {"after": ("eval", step)} if step else {}
+        stages = {stage: key for stage, key in stages.items() if key in self.results}
+        self.display.breakdown({stage: self.results[key] for stage, key in stages.items()})
+        files = {
+            stage: self.run.path / f"trees/{name}-{at:06}.jsonl"
+            for stage, (name, at) in stages.items()
+        }
         if all(file.exists() for file in files.values()):
             self.display.answers({name: read_trees(file) for name, file in files.items()})
 
     def _evaluate(self, name: str, step: int, label: str) -> dict[str, Any]:
         """Once for each set and step, however many callers want it."""
+        # Before the supervised phase and after it are both step 0 of RL.
+        name = "eval_sft" if (name, step) == ("eval", 0) and self._sft.step else name
         if (name, step) not in self.results:
-            tasks = self.sets.held_out if name == "eval" else self.sets.validation
-            file, first = f"{name}-{step:06}", step == 0
+            tasks = self.sets.validation if name == "validation" else self.sets.held_out
+            file, first = f"{name}-{step:06}", step == 0 and name != "eval_sft"
             trees, result = measure(
                 self.sampler, tasks, self.run, self.display, file, with_baselines=first
             )

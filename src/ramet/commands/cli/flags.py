@@ -18,6 +18,7 @@ HEADINGS = {
     "system": "episodes",
     "search": "search",
     "steps": "training",
+    "sft": "the supervised phase",
     "algorithm": "the algorithm",
     "lora_rank": "LoRA",
     "engine": "the machine",

@@ -167,7 +167,7 @@ def export(arguments: list[str]) -> None:
     add("source", type=Path, metavar="RUN", help="A run; for episodes, also one file of trees.")
     add("--out", help="By default, RUN/merged, RUN/adapter or RUN/FORMAT.jsonl.")
     add("--adapter", action="store_true", help="Only the LoRA adapter, not merged into its base.")
-    add("--checkpoint", metavar="STEP|best", help="By default, the newest weights.")
+    add("--checkpoint", metavar="STEP|best|sft", help="By default, the newest weights.")
     add("--dtype", choices=["float32", "bfloat16"], help="By default, float32.")
     add("--trust-remote-code", action="store_true", help="Run the code that comes with the model.")
     add("--format", help="Episodes as JSONL: sft, preferences, steps, swift-pairs or swift-mcts.")

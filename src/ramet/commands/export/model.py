@@ -6,7 +6,7 @@ from typing import Any
 from ramet.config.load import load_config
 from ramet.config.schema import Config
 from ramet.core.errors import InputError
-from ramet.runs.checkpoints import BEST, Checkpoint, Damaged, newest_whole, stored
+from ramet.runs.checkpoints import BEST, Checkpoint, Damaged, newest_whole, position, stored
 from ramet.runs.folder import RunFolder, check_free, stamped_step
 
 
@@ -59,10 +59,10 @@ def export_model(
 
 def _weights(run: Path, wanted: int | str | None) -> Path | Checkpoint:
     """A model's folder, or a checkpoint."""
-    known = {str(step): path for step, path in stored(run).items()}
+    known = {str(position(path)[0] or "sft"): path for path in stored(run)}
     if wanted is None:
         step = stamped_step(run / "model")
-        newer = step is None or step < max(stored(run), default=0)
+        newer = not step or any(position(path)[0] > step for path in stored(run))
         if found := (newer and newest_whole(RunFolder(run))) or (
             step is not None and run / "model"
         ):

@@ -71,7 +71,8 @@ def _chosen(names: list[str]) -> list[str]:
     ]
     others = [name for name in names if not name.startswith(("eval", "validation"))]
     spaced = islice(others, 0, None, max(1, -(-len(others) // _STEPS_IN_A_FILE)))
-    return [*dict.fromkeys([*spaced, *others[-1:], *measured[:1], *measured[-1:]])]
+    after_sft = [name for name in measured if name.startswith("eval_sft")]
+    return [*dict.fromkeys([*spaced, *others[-1:], *measured[:1], *after_sft, *measured[-1:]])]
 
 
 def _hash(text: str) -> str:

@@ -182,4 +182,6 @@ def _tree(line: bytes) -> Tree | None:
 
 def _plain(row: dict[str, Any]) -> dict[str, Any]:
     numbers = {k: v for k, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
+    if isinstance(interval := row.get("success_interval"), list) and len(interval) == 2:
+        numbers |= _plain({"success_low": interval[0], "success_high": interval[1]})
     return numbers | {key: value for key, value in row.items() if isinstance(value, str)}

@@ -1,16 +1,20 @@
 """Finding a task's database and its gold query."""
 
+import ast
+import json
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.task import Task
-from ramet.data.sql.database import connect
+from ramet.data.sql.database import Result, connect
 from ramet.data.sql.text import find_query
 
 _GOLD_COLUMNS = ("query", "sql", "gold_sql", "gold_query", "gold", "answer", "ground_truth")
+_ROWS_COLUMNS = ("rows", "expected_rows", "expected_result", "result")
 ROOT_NAMES = ("database", "dev_databases", "train_databases")
 """What Spider and BIRD call their folders of databases."""
 
@@ -64,11 +68,42 @@ class Catalog:
 def gold_query(task: Task) -> str | None:
     for column in _GOLD_COLUMNS:
         value = task.data.get(column)
-        if isinstance(value, str) and value.strip():
+        if isinstance(value, str) and value.strip() and not value.lstrip().startswith("["):
             # A gold reply from a chat data set has its query in a fence or a tag.
             wrapped = "```" in value or "</" in value or "final sql query" in value.lower()
             return (wrapped and find_query(value)) or value.strip()
     return None
+
+
+def expected_rows(task: Task) -> Result | None:
+    """The result that a task gives in place of a query: rows, one column's values, or one value."""
+    cells = (task.data.get(column) for column in (*_ROWS_COLUMNS, *_GOLD_COLUMNS))
+    if (cell := next((c for c in cells if c is not None and c != ""), None)) is None:
+        return None
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        cell = _as_list(cell)
+    rows = [
+        tuple(
+            row.values()
+            if isinstance(row, dict)
+            else row
+            if isinstance(row, list | tuple)
+            else [row]
+        )
+        for row in (cell if isinstance(cell, list | tuple) else [cell])
+    ]
+    plain = all(isinstance(value, str | int | float | None) for row in rows for value in row)
+    if not plain or len(set(map(len, rows))) > 1:
+        raise BrokenTask(f"the expected rows must be lists of one length, not {cell!r:.80}")
+    return Result(tuple(f"column {n}" for n, _ in enumerate(rows[0] if rows else (), 1)), rows)
+
+
+def _as_list(cell: str) -> Any:
+    """A sheet holds rows as JSON, or as Python printed them."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(cell.strip())
+    raise BrokenTask(f"the expected rows are not valid JSON: {cell!r:.80}")
 
 
 def _unreadable(path: Path) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 from ramet.data.sql.database import Result, Row
@@ -27,6 +27,31 @@ def difference(match: Match, ours: Result, gold: Result, gold_query: str) -> str
     if _rows_differ(ours.rows, gold.rows, ordered) is None:
         return None
     return _rows_differ(*_merge_close(ours.rows, gold.rows), ordered)
+
+
+def difference_from_given(ours: Result, given: Result, ordered: bool) -> str | None:
+    """Against rows from a task's file, where a sheet may have made text of a number."""
+    if given.rows and len(ours.columns) != len(given.columns):
+        return f"{_count(len(ours.columns), 'column')} instead of {len(given.columns)}"
+    mine, theirs = ([tuple(map(_number_or_text, row)) for row in r.rows] for r in (ours, given))
+    return _rows_differ(*_merge_close(mine, theirs), ordered)
+
+
+def ballot(result: Result, query: str) -> Hashable:
+    """Equal for queries that return the same rows, in order only where they order them."""
+    rows = [
+        tuple(float(f"{v:.9g}") if isinstance(v, float) and not v.is_integer() else v for v in row)
+        for row in result.rows
+    ]
+    in_order = len(set(rows)) > 1 and orders_rows(query)
+    return tuple(rows) if in_order else frozenset(Counter(rows).items())
+
+
+def _number_or_text(value: Any) -> Any:
+    """`007` is a code and not a number, and stays text."""
+    if isinstance(value, str) and re.fullmatch(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?", value):
+        return float(value) if "." in value else int(value)
+    return value
 
 
 def as_spider_runs(query: str) -> str:

@@ -25,11 +25,13 @@ class SchemaView:
     sample_values: int = 0
     descriptions: bool = True
     """Add BIRD's column descriptions, where they lie beside the database."""
+    foreign_keys: bool = True
+    """List them under a compact schema, as the conditions that join its tables."""
 
     def describe(self, path: Path, *, strict: bool = False) -> str:
         """With `strict`, a name in `tables` or `notes` that the database lacks is an error."""
         with closing(connect(path)) as connection:
-            columns = _columns(connection)
+            columns = read_columns(connection)
             if strict:
                 self._check_names(path, columns)
             wanted = {name.lower() for name in self.tables}
@@ -39,6 +41,9 @@ class SchemaView:
             notes = _bird_descriptions(path) if self.descriptions else {}
             notes |= {name.lower(): " ".join(note.split()) for name, note in self.notes.items()}
             parts = [self._table(connection, table, columns[table], notes) for table in shown]
+            if self.style == "compact" and self.foreign_keys:
+                keys = _foreign_keys(connection, {table: columns[table] for table in shown})
+                parts += [key.condition for key in keys]
         return "\n".join(parts + ([f"-- {notes['*']}"] if "*" in notes else []))
 
     def _table(
@@ -51,11 +56,13 @@ class SchemaView:
         links = connection.execute(
             'SELECT "from", "table", "to" FROM pragma_foreign_key_list(?)', [table]
         )
-        targets = {a.lower(): _name(to) + (f"({_name(b)})" if b else "") for a, to, b in links}
+        targets = {
+            a.lower(): sql_name(to) + (f"({sql_name(b)})" if b else "") for a, to, b in links
+        }
         single_key = sum(bool(key) for _, _, key in columns) == 1
         fields, comments = [], []
         for column, kind, key in columns:
-            words = [_name(column)]
+            words = [sql_name(column)]
             if self.style == "create":
                 words += [kind, "PRIMARY KEY" if key and single_key else ""]
                 words += [f"REFERENCES {to}" if (to := targets.get(column.lower())) else ""]
@@ -75,13 +82,13 @@ class SchemaView:
                 "".join(f"\n  {f}{comma}{note and ' -- '}{note}" for f, comma, note in lines) + "\n"
             )
         heading = f"-- {notes[table.lower()]}\n" if table.lower() in notes else ""
-        return heading + start.format(_name(table)) + body + end
+        return heading + start.format(sql_name(table)) + body + end
 
     def _samples(self, connection: sqlite3.Connection, table: str, column: str) -> str:
         if not self.sample_values:
             return ""
         rows = connection.execute(
-            f"SELECT DISTINCT v FROM (SELECT {_quoted(column)} AS v FROM {_quoted(table)} LIMIT ?)"
+            f"SELECT DISTINCT v FROM (SELECT {quoted(column)} AS v FROM {quoted(table)} LIMIT ?)"
             " WHERE v IS NOT NULL AND typeof(v) != 'blob' LIMIT ?",
             [_SCANNED_FOR_SAMPLES, self.sample_values],
         )
@@ -101,7 +108,57 @@ class SchemaView:
                     raise InputError(f"--sql.{option}: {path} has no {name!r}.{hint}")
 
 
-def _columns(connection: sqlite3.Connection) -> dict[str, list[tuple[str, str, int]]]:
+@dataclass(frozen=True)
+class ForeignKey:
+    table: str
+    parent: str
+    condition: str
+    """The join's, as SQL."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """A database's tables, with their columns and the keys between them."""
+
+    columns: dict[str, list[str]]
+    foreign_keys: list[ForeignKey]
+
+    @classmethod
+    def read(cls, path: Path) -> "Names":
+        with closing(connect(path)) as connection:
+            columns = read_columns(connection)
+            keys = _foreign_keys(connection, columns)
+        return cls({table: [c[0] for c in own] for table, own in columns.items()}, keys)
+
+
+def _foreign_keys(
+    connection: sqlite3.Connection, columns: dict[str, list[tuple[str, str, int]]]
+) -> list[ForeignKey]:
+    """Those between these tables, in the schema's own letter case."""
+    tables = {table.lower(): table for table in columns}
+
+    def dotted(table: str, column: str) -> str:
+        spelt = next((c for c, _, _ in columns[table] if c.lower() == column.lower()), column)
+        return f"{sql_name(table)}.{sql_name(spelt)}"
+
+    conditions: dict[tuple[str, str, int], list[str]] = {}
+    query = (
+        'SELECT id, seq, "from", "table", "to" FROM pragma_foreign_key_list(?) ORDER BY -id, seq'
+    )
+    for table in columns:
+        for number, place, column, named, target in connection.execute(query, [table]):
+            if parent := tables.get(named.lower()):
+                # A key that names no column refers to the parent's primary key.
+                primary = {key - 1: name for name, _, key in columns[parent]}
+                key = target or primary.get(place, "rowid")
+                condition = f"{dotted(table, column)} = {dotted(parent, key)}"
+                conditions.setdefault((table, parent, number), []).append(condition)
+    keys = (ForeignKey(*ends[:2], " AND ".join(own)) for ends, own in conditions.items())
+    return list(dict.fromkeys(keys))
+
+
+def read_columns(connection: sqlite3.Connection) -> dict[str, list[tuple[str, str, int]]]:
+    """For each table and view, its columns' names, types and places in the primary key."""
     tables = connection.execute(
         "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
         " AND name NOT LIKE 'sqlite!_%' ESCAPE '!' ORDER BY rowid"
@@ -127,10 +184,15 @@ def _bird_descriptions(path: Path) -> dict[str, str]:
     return notes
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def _name(name: str) -> str:
+def sql_name(name: str) -> str:
+    """A table's or column's name, as a query must write it."""
+    return quoted(name) if needs_quotes(name) else name
+
+
+def needs_quotes(name: str) -> bool:
     reserved = name.lower() in ("order", "group", "table", "index", "from", "to", "select", "where")
-    return name if re.fullmatch(r"[^\W\d]\w*", name) and not reserved else _quoted(name)
+    return reserved or not re.fullmatch(r"[^\W\d]\w*", name)

@@ -36,6 +36,10 @@ def tokens(query: str) -> Iterator[re.Match[str]]:
     return (found for found in _TOKEN.finditer(query) if not found[0].startswith(("--", "/*")))
 
 
+def unquoted(name: str) -> str:
+    return name[1:-1].replace('""', '"') if name[:1] in '"`[' else name
+
+
 def is_final(reply: str) -> bool:
     answer = split_reasoning(reply)[1]
     return "<answer>" in answer or bool(_FINAL.search(answer))

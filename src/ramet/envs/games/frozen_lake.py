@@ -1,6 +1,7 @@
 """FrozenLake, with Gymnasium's moves, on maps with a random start and goal."""
 
 import itertools
+import operator
 import random
 from functools import lru_cache
 from typing import Annotated, Any
@@ -26,7 +27,11 @@ _SIDEWAYS = {move: ("left", "right") if MOVES[move][0] else ("up", "down") for m
 
 
 class FrozenLake(Game):
-    """Pays 1 at the goal. On `slippery` ice, two moves in three go to one side or the other."""
+    """Pays 1 at the goal.
+
+    On `slippery` ice, a move goes where it was meant with probability `success_rate`, and otherwise
+    to either side. That is one in three unless it is given, and giving it makes the ice slippery.
+    """
 
     actions = tuple(MOVES)
     level_keys = ("map",)
@@ -39,11 +44,13 @@ class FrozenLake(Game):
         size: Annotated[int, Field(ge=2, le=LARGEST)] = 4,
         holes: Annotated[float, Field(ge=0, le=0.5)] = 0.2,
         slippery: bool = False,
+        success_rate: Annotated[float, Field(gt=0, le=1)] | None = None,
         view: View = "grid",
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.size, self.holes, self.slippery, self.view = size, holes, slippery, view
+        self.size, self.holes, self.view, self.success_rate = size, holes, view, success_rate
+        self.slippery = slippery or (success_rate or 1) < 1
 
     def generate(self, rng: random.Random) -> dict[str, Any]:
         places = [(r, c) for r in range(self.size) for c in range(self.size)]
@@ -81,7 +88,7 @@ class FrozenLake(Game):
         return "\n".join(map("".join, drawn(shown | {self.player: "P"})))
 
     def act(self, action: str) -> Outcome:
-        move = self.rng.choice([action, *_SIDEWAYS[action]]) if self.slippery else action
+        move = self._slipped(action) if self.slippery else action
         if (target := moved(self.player, move)) not in self.cells:
             return Outcome(effective=False)
         self.player = target
@@ -95,8 +102,16 @@ class FrozenLake(Game):
 
     def scripted(self) -> str:
         """It sees the whole map, whatever the view."""
-        values = _action_values(tuple(self.cells.items()), self.goal, self.slippery)
-        return max(MOVES, key=lambda move: values.get((self.player, move), 0.0))
+        rate = self.success_rate or (1 / 3 if self.slippery else 1.0)
+        values = _action_values(tuple(self.cells.items()), self.goal, rate)
+        # Rounded, so that the order of MOVES breaks ties, which a model can learn to imitate.
+        return max(MOVES, key=lambda move: float(f"{values.get((self.player, move), 0.0):.9g}"))
+
+    def _slipped(self, action: str) -> str:
+        if self.success_rate is None:
+            return self.rng.choice([action, *_SIDEWAYS[action]])
+        held = self.rng.random() < self.success_rate
+        return action if held else self.rng.choice(_SIDEWAYS[action])
 
 
 def _distances(cells: dict[Cell, str], goal: Cell) -> dict[Cell, int]:
@@ -109,17 +124,18 @@ def _distances(cells: dict[Cell, str], goal: Cell) -> dict[Cell, int]:
     return found
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _action_values(
-    items: tuple[tuple[Cell, str], ...], goal: Cell, slippery: bool
+    items: tuple[tuple[Cell, str], ...], goal: Cell, success_rate: float
 ) -> dict[tuple[Cell, str], float]:
     """Value iteration, outward from the goal. Without slipping, one sweep is exact."""
     cells, best, values = dict(items), {goal: 1.0}, {}
     _, *outward = _distances(cells, goal)
-    for _, cell in itertools.product(range(30 if slippery else 1), outward):
+    chances = success_rate, (1 - success_rate) / 2, (1 - success_rate) / 2
+    for _, cell in itertools.product(range(30 if success_rate < 1 else 1), outward):
         for move in MOVES:
-            ends = [moved(cell, way) for way in [move, *_SIDEWAYS[move] * slippery]]
+            ends = [moved(cell, way) for way in [move, *_SIDEWAYS[move]]]
             reached = [best.get(end if end in cells else cell, 0.0) for end in ends]
-            values[cell, move] = 0.9 * sum(reached) / len(reached)
+            values[cell, move] = 0.9 * sum(map(operator.mul, chances, reached))
         best[cell] = max(values[cell, move] for move in MOVES)
     return values

@@ -83,7 +83,7 @@ class Game(Env):
         return list(self.actions)
 
     def scripted(self) -> str | None:
-        """A good player's next action, for the scripted baseline."""
+        """A good player's next action, for the scripted baseline and for demonstrations."""
         return None
 
     def reset(self, task: Task, seed: int) -> list[Message]:
@@ -127,6 +127,11 @@ class Game(Env):
             raise InputError("--legal-only leaves no room to think; use replies=plain or answer")
         tagged = self.replies == "answer"
         return [f"<answer>{action}</answer>" if tagged else action for action in self.legal()]
+
+    def demonstration(self) -> str | None:
+        if (action := self.scripted()) is None or self.replies == "plain":
+            return action
+        return "<think></think>" * (self.replies == "think") + f"<answer>{action}</answer>"
 
     def fork(self) -> Self:
         """A copy that shares nothing with this game, its random state included."""

@@ -4,8 +4,10 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from ramet.core.errors import describe
+from ramet.core.task import Task
 from ramet.core.tree import Reward, Tree
 from ramet.rollout.search.search import judged
 
@@ -15,7 +17,7 @@ class Ranking:
     keep: int = 1
     reward: Reward | None = None
     """Without it or a vote, episodes are ranked by their own verdicts."""
-    answer_of: Callable[[str], Hashable] | None = None
+    answer_of: Callable[[Task, str], Hashable] | None = None
     """For a vote: what a reply answers, or `None` to abstain."""
     drop_easy: float | None = None
     timeout: float | None = None
@@ -29,7 +31,12 @@ class Ranking:
             leaves = [leaf for leaf in leaves if "rank" in tree.turns[leaf].search]
             leaves.sort(key=lambda leaf: -tree.turns[leaf].search["rank"])
         if self.answer_of:
-            answers = {leaf: self.answer_of(tree.episode(leaf).reply) for leaf in leaves}
+            # Off the loop, as finding an answer may mean running a query.
+            replies = {leaf: tree.episode(leaf).reply for leaf in leaves}
+            answer_of = cache(partial(self.answer_of, tree.task))
+            answers = await asyncio.to_thread(
+                lambda: {leaf: answer_of(reply) for leaf, reply in replies.items()}
+            )
             votes = Counter(answer for answer in answers.values() if answer is not None)
             order = {answer: place for place, (answer, _) in enumerate(votes.most_common())}
             leaves.sort(key=lambda leaf: order.get(answers[leaf], len(order)))

@@ -66,6 +66,9 @@ class Group:
     def step(self, rate: float) -> dict[str, float] | None:
         return self._all("step", rate)[0]
 
+    def begin_phase(self, lr: float) -> None:
+        self._all("begin_phase", lr)
+
     def save(self, folder: Path) -> None:
         self._all("save", folder.absolute())
 

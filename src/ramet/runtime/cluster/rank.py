@@ -109,6 +109,9 @@ class Learner:
     def step(self, rate: float) -> dict[str, float] | None:
         return self.learning.step(rate)
 
+    def begin_phase(self, lr: float) -> None:
+        self.learning.begin_phase(lr)
+
     def part(self, dtype: str) -> Part:
         return part_of(self.learning.model.module, getattr(torch, dtype))
 

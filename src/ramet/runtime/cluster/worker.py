@@ -26,7 +26,10 @@ class Worker:
     async def start(self, parcel: Parcel, training: bool, envs: list[Any]) -> str:
         job = parcel.open()
         rules = job.rules(scored=job.has_reward)
-        self._grower, self._restarts = Grower(job.config, job.objects), job.config.cluster.restarts
+        self._grower, self._restarts = (
+            Grower(job.with_database, job.objects),
+            job.config.cluster.restarts,
+        )
         rules = with_remote_envs(rules, envs) if envs else rules
         self._sampler: Any = open_sampler(job.config, rules, [], training=training)
         threading.Thread(target=self._run_model, daemon=True).start()

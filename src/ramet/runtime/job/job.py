@@ -35,6 +35,7 @@ from ramet.runtime.registry.envs import (
     make_env,
 )
 from ramet.runtime.registry.rewards import REWARDS, make_reward
+from ramet.runtime.registry.sql import sql_corrections
 from ramet.runtime.registry.user_code import IN_MEMORY, name_of
 
 _OBJECTS = ("data", "eval_data", "conversations", *CODE)
@@ -116,6 +117,7 @@ class Job:
             config.legal_only,
             cheap_to_start=not config.agent and config.env in (None, *BUILT_IN),
             agent=make_agent(config, self.objects.get("agent")),
+            corrections=sql_corrections(config),
         )
 
     def source(self, key: str) -> Any:
@@ -163,13 +165,19 @@ class Job:
         check_algorithm(config)
         check_trainable(config)
         check_trackers(config.trackers)
-        if (config.temperature == 0 or config.top_k == 1) and config.credit != "best":
+        if (
+            (config.temperature == 0 or config.top_k == 1)
+            and config.credit != "best"
+            and config.steps != 0
+        ):
             raise InputError(
                 "greedy samples have no policy gradient: raise --temperature or --top-k"
             )
         if config.evaluation.patience and not config.evaluation.every:
             raise InputError("--evaluation.patience needs --evaluation.every")
-        counted = config.steps or config.epochs or config.total_tokens
+        if config.steps == 0 and not config.has_sft_phase:
+            raise InputError("--steps 0 leaves nothing to train: give at least 1, or add --sft")
+        counted = config.steps is not None or config.epochs or config.total_tokens
         if config.deterministic and config.minutes and not counted:
             raise InputError(
                 "--deterministic needs --steps or --epochs, as the clock does not repeat"

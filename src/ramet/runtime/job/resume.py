@@ -54,9 +54,9 @@ def resumed_job(
 
     layers: list[Mapping[str, Any]] = []
     if (folder / "config.toml").is_file():
-        if str(source) in recipes():
-            # The run may have overridden its recipe, which then only has to be the right one.
-            given = {key: given[key] for key in ("env", "reward") if key in given}
+        if given:
+            # The run may have overridden its recipe, or begun with an earlier version of it.
+            given = read_options(str(source), with_recipes=False)
         layers = [read_options(folder / "config.toml"), given]
     elif is_run and Path(str(source)).expanduser().resolve() == folder.resolve():
         raise InputError(f"{source} has no config.toml, so repeat the first command, with --resume")
@@ -78,7 +78,7 @@ def claimed(job: Job, sets: Sets) -> Iterator[tuple[Job, RunFolder | None, Check
         if checkpoint := newest_whole(run):
             if checkpoint.state["tasks"] != fingerprint(sets):
                 raise InputError(f"the tasks are no longer those that {path} was started with")
-            if (steps := job.config.steps) and steps < checkpoint.step:
+            if (steps := job.config.steps) is not None and steps < checkpoint.step:
                 raise InputError(f"--steps is {steps}, but {path} is at step {checkpoint.step}")
         elif any((path / n).exists() for n in ("model", "trees/eval.jsonl", "trees/samples.jsonl")):
             raise InputError(f"{path} has no checkpoint; `ramet train {path}` starts a new run")

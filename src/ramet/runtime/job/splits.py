@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ramet.config.sections import Evaluation
@@ -22,6 +22,8 @@ class Sets:
     training: list[Task]
     validation: list[Task]
     held_out: list[Task]
+    unused: list[Task] = field(default_factory=list)
+    """Held-out tasks beyond `limit`. A later evaluation may use them, so nothing trains on them."""
 
 
 def training_sets(job: Job, rules: Rules) -> Sets:
@@ -41,6 +43,8 @@ def training_sets(job: Job, rules: Rules) -> Sets:
         training = fresh
     training, validation = hold_out(training, config.evaluation.validation, config.hold_out_by)
     sets = Sets(*(screen.sound(tasks, config.limit) for tasks in (training, validation, held_out)))
+    used = set(map(id, sets.held_out))
+    sets = replace(sets, unused=[task for task in held_out if id(task) not in used])
     screen.report("are left out", fatal=not sets.training or bool(held_out and not sets.held_out))
     if config.evaluation.every and not (sets.validation or sets.held_out):
         raise InputError("--evaluation.every needs tasks: set --held-out or --eval-data")

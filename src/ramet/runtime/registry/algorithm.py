@@ -39,7 +39,9 @@ def check_algorithm(config: Config) -> None:
     for name in (name for name, used in needs_groups.items() if used and config.group_size < 2):
         raise InputError(f"--group-size must be at least 2, as {name} compares a task's episodes")
     clashes = {
-        "--conversations needs --algorithm sft": config.conversations and config.credit != "best",
+        "--conversations needs --algorithm sft, or --sft to go on with RL after them": (
+            config.conversations and config.credit != "best" and not config.sft
+        ),
         "--kl-target adapts the weight that --kl gives, so give that too": (
             config.kl_target and not config.kl
         ),

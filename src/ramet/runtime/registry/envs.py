@@ -1,20 +1,17 @@
 """From `--env` and `--tools` to a function that makes one episode's environment."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from ramet import envs, tools
 from ramet.config.schema import Config
 from ramet.core.env import Env, SingleTurn
 from ramet.core.errors import InputError
-from ramet.data.sql.catalog import Catalog
-from ramet.data.sql.database import Limits
-from ramet.data.sql.schema import SchemaView
 from ramet.envs.answer import AnswerEnv
-from ramet.envs.sql import SqlEnv
 from ramet.rewards.math import find_answer
 from ramet.rewards.numbers import final_number
+from ramet.runtime.registry.sql import sql_env
 from ramet.runtime.registry.user_code import bound, load_object, made
 
 GAMES: dict[str, type[envs.Game]] = {
@@ -42,7 +39,7 @@ def make_env(config: Config, given: Any = None, given_tools: Any = None) -> Call
         return SingleTurn
     if given is None:
         if name == "sql":
-            return _sql_env(config)
+            return sql_env(config)
         if name in ("gsm8k", "math"):
             has_answer = _has_number if name == "gsm8k" else _has_formula
             return _tried(name, partial(AnswerEnv, has_answer, config.max_turns or 1), options)
@@ -111,25 +108,3 @@ def _tools(config: Config, given: Any) -> list[Any]:
     if not found:
         raise InputError("--env tools needs --tools, such as calculator or file.py:function")
     return found
-
-
-def _sql_env(config: Config) -> Callable[[], Env]:
-    sql = config.sql
-    if config.env_options:
-        raise InputError("--env-options: the SQL environment takes its options as --sql.NAME")
-    if sql.prompt is not None and "{question}" not in sql.prompt:
-        raise InputError("--sql.prompt has no {question}, so the model would never see it")
-    view = SchemaView(sql.style, sql.tables, sql.notes, sql.sample_values, sql.descriptions)
-    catalog = Catalog(config.db, config.db_root)
-    schema = cache(partial(view.describe, strict=bool(catalog.db)))
-    if catalog.db:
-        schema(catalog.db)
-    return partial(
-        SqlEnv,
-        catalog,
-        schema,
-        max_turns=config.max_turns or 1,
-        limits=Limits(sql.timeout, sql.max_rows, sql.max_bytes),
-        prompt=sql.prompt,
-        rows_shown=sql.rows_shown,
-    )

@@ -10,7 +10,6 @@ from ramet.core.answers import answer_block, last_boxed, visible
 from ramet.core.errors import refuse_first
 from ramet.core.task import Task
 from ramet.core.tree import Reward, Tree
-from ramet.data.sql.text import find_query, tokens
 from ramet.rewards.math import find_answer
 from ramet.rewards.numbers import final_number
 from ramet.rollout.episode import independent
@@ -23,6 +22,7 @@ from ramet.rollout.search.ranking import Ranking
 from ramet.rollout.search.search import Guides, Search
 from ramet.rollout.walk import Walk
 from ramet.runtime.registry.rewards import named_reward
+from ramet.runtime.registry.sql import sql_vote
 from ramet.runtime.registry.user_code import bound, load_object
 
 log = logging.getLogger(__name__)
@@ -58,11 +58,11 @@ class Grower:
         self.guides = Guides(
             process, config.process_threshold, ranker, config.distinct, config.token_budget
         )
-        votes = config.search == "majority"
+        votes = _vote(config, rule("vote_on")) if config.search == "majority" else None
         self.ranking = Ranking(
             config.keep_best,
             ranker or (process if config.search == "beam" else None),
-            (rule("vote_on") or _ANSWERS.get(config.reward, _plain_answer)) if votes else None,
+            votes,
             config.drop_easy,
             config.step_timeout,
         )
@@ -112,15 +112,16 @@ def _plain_answer(reply: str) -> Hashable:
     return " ".join((visible(reply) if block is None else block).casefold().split()) or None
 
 
-def _query(reply: str) -> Hashable:
-    query = find_query(reply)
-    return tuple(word[0].casefold() for word in tokens(query)) if query else None
+def _vote(config: Config, own: Callable[[str], Hashable] | None) -> Callable[[Task, str], Hashable]:
+    if not own and "sql" in (config.env, config.reward):
+        return sql_vote(config)
+    answer_of = own or _ANSWERS.get(config.reward, _plain_answer)
+    return lambda task, reply: answer_of(reply)
 
 
 _ANSWERS: dict[str | None, Callable[[str], Hashable]] = {
     "gsm8k": lambda reply: final_number(reply).value,
     "math": lambda reply: "".join(find_answer(reply)[0].split()) or None,
-    "sql": _query,
 }
 
 

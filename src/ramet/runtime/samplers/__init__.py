@@ -17,4 +17,6 @@ def open_sampler(
     from ramet.runtime.samplers.external import ExternalSampler
     from ramet.runtime.samplers.local import LocalSampler
 
-    return (ExternalSampler if config.external else LocalSampler)(config, rules, tasks, training)
+    sampler = (ExternalSampler if config.external else LocalSampler)(config, rules, tasks, training)
+    sampler.training = training
+    return sampler

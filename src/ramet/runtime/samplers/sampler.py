@@ -34,6 +34,8 @@ class Weights(Protocol):
 
 class Sampler(ABC):
     replicas: "Replicas | None" = None
+    training = False
+    """Whether the trees that a search grows are trained on."""
 
     def __init__(self, config: Config, rules: Rules) -> None:
         self.config, self.rules, self.episodes_at_once = config, rules, config.episodes_at_once
@@ -91,7 +93,8 @@ class Sampler(ABC):
     def grow(self, task: Task, seed: int, grower: Grower | None) -> Awaitable[Tree]:
         """Without a `grower`, the independent episodes of an evaluation."""
         if grower:
-            return grower(task, self.rules, self.policy(self.for_training), seed)
+            rules = self.rules.for_training() if self.training else self.rules
+            return grower(task, rules, self.policy(self.for_training), seed)
         policy, size = self.policy(self._for_measuring), self.config.evaluation.samples
         budget = self.config.token_budget
         return independent(task, self.rules, policy, samples=size, seed=seed, budget=budget)

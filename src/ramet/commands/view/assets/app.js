@@ -17,6 +17,8 @@ function switchTheme() {
   } catch {} // A page that is a file may have no storage.
 }
 
+const latestStep = (row) => ("sft_step" in row ? `supervised step ${row.sft_step}` : `step ${row.step}`);
+
 function showHeader() {
   const run = runs[place().run ?? 0];
   const pick = (number) => go({ run: number, only: "", env: "", file: "", before: "", after: "" });
@@ -26,7 +28,7 @@ function showHeader() {
     el("b.brand", null, "ramet"),
     runs.length > 1 ? choice("Run", runs.map(({ name }, n) => [n, name]), place().run ?? 0, pick) : el("span.name", null, run.name),
     tabs("view", Object.keys(VIEWS), view()),
-    el("span.facts.status", null, following.status === "lost" ? "The server has stopped." : run.metrics.length > 0 && `step ${run.metrics.length}`),
+    el("span.facts.status", null, following.status === "lost" ? "The server has stopped." : run.metrics.length > 0 && latestStep(run.metrics.at(-1))),
     following.status === "new" && view() === "episodes" && el("button", { onclick: showNewest }, "Show new episodes"),
     el("button", { onclick: switchTheme }, "Light / dark"),
     el("button", { onclick: () => help.showModal() }, "Keys"),

@@ -19,6 +19,23 @@ const PLOT = { width: 420, height: 210, left: 54, right: 14, top: 10, bottom: 26
 const colourOf = (run) => ({ "--run": `var(--run-${run % 6})` });
 const swatch = (run) => el("span.swatch", { style: colourOf(run) });
 
+const supervisedSteps = (run) => run.metrics.filter((row) => "sft_step" in row).length;
+const heldOut = (run) => run.evaluations.filter((row) => ["eval", "eval_sft"].includes(row.set));
+const successOf = (row) =>
+  percent(row.success) + ("success_low" in row ? ` (${percent(row.success_low)} to ${percent(row.success_high)})` : "");
+
+// RL's steps count up from 1, and the supervised steps before them count up to 0.
+function placeOf(row, supervised) {
+  if ("sft_step" in row) return row.sft_step - supervised;
+  return row.step === 0 && row.set === "eval" ? -supervised : row.step;
+}
+
+function stepsOf(run) {
+  const supervised = supervisedSteps(run);
+  const steps = run.metrics.length - supervised;
+  return supervised ? `${supervised} supervised and ${steps} RL` : steps || "none";
+}
+
 function ticks(low, high, whole) {
   const rough = (high - low) / 4;
   const unit = 10 ** Math.floor(Math.log10(rough));
@@ -37,20 +54,23 @@ function thinned(points) {
 }
 
 function chart([title, read, shown = number, evaluated]) {
-  const pointsOf = (rows) =>
-    rows.map((row) => [row.step, read(row)]).filter(([, value]) => Number.isFinite(value));
-  const lines = runs.map((run) => thinned(pointsOf(run.metrics)));
-  const heldOut = (run) => run.evaluations.filter((row) => evaluated && row.set === "eval");
-  const dots = runs.map((run) => pointsOf(heldOut(run)));
+  const pointsOf = (rows, before) =>
+    rows.map((row) => [placeOf(row, before), read(row), row]).filter(([, value]) => Number.isFinite(value));
+  const lines = runs.map((run) => thinned(pointsOf(run.metrics, supervisedSteps(run))));
+  const dots = runs.map((run) => pointsOf(evaluated ? heldOut(run) : [], supervisedSteps(run)));
+  const withInterval = ([, , row]) => title === "Success" && "success_low" in row;
   const all = [...lines, ...dots].flat();
   if (!all.length) return null;
 
-  const values = all.map(([, value]) => value);
+  const values = [...all.map(([, value]) => value), ...dots.flat().filter(withInterval).map(([, , row]) => row.success_high)];
   const [low, high] = [-most(values.map((value) => -value), 0), most(values, 0)];
   const levels = ticks(low, high > low ? high : low + 1);
   const last = most(all.map(([step]) => step), 1);
   const { width, height, left, right, top, bottom } = PLOT;
-  const x = (step) => left + ((width - left - right) * step) / last;
+  // The supervised phase stands left of step 0, on a scale of its own, as its steps are quicker.
+  const first = most(all.map(([step]) => -step), 0);
+  const zero = left + (first ? (width - left - right) * (all.some(([step]) => step > 0) ? 0.35 : 1) : 0);
+  const x = (step) => zero + (step < 0 ? ((zero - left) * step) / first : ((width - right - zero) * step) / last);
   const y = (value) =>
     top + ((height - top - bottom) * (levels.at(-1) - value)) / (levels.at(-1) - levels[0]);
 
@@ -60,12 +80,13 @@ function chart([title, read, shown = number, evaluated]) {
     points.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a), points[0]);
   const tell = (step) => {
     const each = lines.map((line, run) => line.length > 0 && [swatch(run), shown(nearest(line, step)[1])]);
-    fill(readout, `step ${step}`, each);
+    fill(readout, step > 0 ? `step ${step}` : "supervised", each);
   };
   const stepAt = (event) => {
     const box = event.currentTarget.getBoundingClientRect();
-    const across = ((event.clientX - box.left) / box.width) * width - left;
-    return Math.min(last, Math.max(1, Math.round((across * last) / (width - left - right))));
+    const across = ((event.clientX - box.left) / box.width) * width - zero;
+    if (first && across < 0) return Math.max(-first, Math.round((across * first) / (zero - left)));
+    return Math.min(last, Math.max(1, Math.round((across * last) / (width - right - zero || 1))));
   };
   tell(last);
 
@@ -87,12 +108,16 @@ function chart([title, read, shown = number, evaluated]) {
   const drawing = svg(
     "svg",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title, ...events },
+    first > 0 && [
+      svg("rect.supervised", { x: left, y: top, width: zero - left, height: height - top - bottom }),
+      svg("text", { x: (left + zero) / 2, y: height - 8, "text-anchor": "middle" }, "supervised"),
+    ],
     levels.map((level) => [
       svg("line.grid", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
       svg("text", { x: left - 7, y: y(level) + 4, "text-anchor": "end" }, shown(level)),
     ]),
     ticks(0, last, true)
-      .filter((step) => step <= last)
+      .filter((step) => step <= last && (!step || x(step) > zero))
       .map((step) => svg("text", { x: x(step), y: height - 8, "text-anchor": "middle" }, step)),
     marker,
     lines.map((line, run) => {
@@ -100,9 +125,15 @@ function chart([title, read, shown = number, evaluated]) {
       return svg("polyline", { points: points.join(" "), style: colourOf(run) });
     }),
     dots.map((own, run) =>
-      own.map(([step, value]) => {
-        const tip = svg("title", null, `held out, step ${step}: ${shown(value)}`);
-        return svg("circle", { cx: x(step), cy: y(value), r: 4.5, style: colourOf(run) }, tip);
+      own.map((dot) => {
+        const [step, value, row] = dot;
+        const when = row.set === "eval_sft" ? "after the supervised phase" : `step ${row.step}`;
+        const tip = svg("title", null, `held out, ${when}: ${withInterval(dot) ? successOf(row) : shown(value)}`);
+        const ends = { x1: x(step), x2: x(step), y1: y(row.success_low), y2: y(row.success_high) };
+        return [
+          withInterval(dot) && svg("line.interval", { ...ends, style: colourOf(run) }),
+          svg("circle", { cx: x(step), cy: y(value), r: 4.5, style: colourOf(run) }, tip),
+        ];
       }),
     ),
   );
@@ -114,14 +145,13 @@ function runsTable() {
   const differing = keys.filter((key) => new Set(runs.map((run) => run.settings[key])).size > 1);
   const setting = (key) => (run) => run.settings[key]?.replace(/^"|"$/g, "") ?? "–";
   const success = (run) => {
-    const found = run.evaluations.filter((row) => row.set === "eval").map((row) => row.success);
-    const ends = found.length > 1 ? [found[0], found.at(-1)] : found;
-    return ends.length ? `${ends.map(percent).join(" → ")} held out` : percent(run.summary.success);
+    const stages = heldOut(run).filter((row, n, all) => row.step === 0 || n === all.length - 1);
+    return stages.length ? `${stages.map(successOf).join(" → ")} held out` : percent(run.summary.success);
   };
   const state = (run) => run.summary.ended ?? ("out" in run.summary ? "finished" : "not finished");
   const rows = [
     ["success", success],
-    ["steps", (run) => `${run.metrics.length || "none"}, ${state(run)}`],
+    ["steps", (run) => `${stepsOf(run)}, ${state(run)}`],
     ...[...new Set(["model", ...differing])].map((key) => [key, setting(key)]),
   ].map(([name, read]) => [name, ...runs.map(read)]);
   const more = rows.splice(rows.length > 9 ? 7 : 9);
@@ -140,7 +170,7 @@ function runsTable() {
 function showCurves(main) {
   const charts = CURVES.map(chart).filter(Boolean);
   const about = charts.length
-    ? "Lines are training samples, and rings are held-out tasks. Click a step to read its episodes."
+    ? "Lines are training samples, and rings are held-out tasks, with 95% intervals. Click a step to read its episodes."
     : "There are no training steps to draw.";
   const opened = [...main.querySelectorAll(".runs details")].map((each) => each.open);
   const top = main.firstChild?.scrollTop ?? 0;

@@ -81,6 +81,7 @@ function tabs(key, names, chosen) {
 
 function fileLabel(name) {
   const [kind, step] = name.split("-");
+  if (kind === "eval_sft") return "held out, after the supervised phase";
   const kinds = { eval: "held out, step", validation: "validation, step", served: "served, part" };
   return step ? `${kinds[kind] ?? kind} ${Number(step)}` : kind;
 }

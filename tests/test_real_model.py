@@ -12,7 +12,7 @@ pytestmark = pytest.mark.real_model
 def test_the_sampler_and_the_learner_agree(here, dtype, gap):
     # Small, as bfloat16 is emulated on many CPUs.
     size = {"steps": 1, "tasks_per_step": 1, "group_size": 6, "max_new_tokens": 16, "held_out": 0}
-    ramet.train("sql-shop", dtype=dtype, out="run", quiet=True, **size)
+    ramet.train("sql-shop", dtype=dtype, sft=False, out="run", quiet=True, **size)
     (row,) = read_rows("run/metrics.jsonl")
     assert row["logprob_gap"] < gap
     assert row["tokens_computed"] < row["tokens_flat"] / 2
@@ -25,6 +25,7 @@ def test_a_users_database_and_sheet_over_several_turns(command, here, db):
     ]
     (here / "pairs.csv").write_text("Question;SQL\n" + "".join(f"{q};{s}\n" for q, s in pairs))
     size = "--steps 1 --tasks-per-step 2 --group-size 2 --max-turns 2 --max-new-tokens 16"
+    size += " --sft-epochs 1"
     command(f"train sql --db {db} --data pairs.csv {size} --out run --json").json()
     for tree in ramet.read_trees("run"):
         for episode in tree.episodes():

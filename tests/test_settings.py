@@ -54,3 +54,14 @@ def test_a_bad_file_is_named_with_its_cause(here, text, message):
     (here / "run.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config("run.toml")
+
+
+def test_the_sql_recipes_own_time_limit_yields_to_a_count_and_the_users_does_not(here):
+    (here / "mine.toml").write_text('extends = "sql"\nminutes = 5')
+    assert load_config("bird").minutes == 12 and load_config("sql", {"steps": 300}).minutes is None
+    assert load_config("mine.toml", {"steps": 300}).minutes == 5
+
+
+def test_the_sql_recipe_has_one_turn_unless_a_search_needs_more():
+    turns = [Job.load("sql", {"search": name}).config.max_turns for name in ("majority", "mcts")]
+    assert turns == [1, 3]

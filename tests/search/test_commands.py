@@ -13,7 +13,7 @@ from files import read_rows, write_rows
 import ramet
 from ramet.config.schema import Config
 from ramet.runtime.job.job import Job
-from ramet.training.sft import conversation_sets, written_trees
+from ramet.training.conversations import conversation_sets, written_trees
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Restricted names and the vote, through the commands, on a tiny model that has learnt one query."""
+"""Restricted names and the vote, through the commands, on a tiny model that knows one query."""
 
 import json
 import sqlite3
@@ -18,6 +18,7 @@ def run(here, db, model_folder):
     write_rows("pairs.jsonl", [{"question": "what", "query": "SELECT 1 FROM pets"}])
     options = {"db": db, "data": "pairs.jsonl", "held_out": 0, "max_new_tokens": 40}
     options |= {"steps": 0, "sft_epochs": 90, "sft_lr": 0.01, "quiet": True}
+    options |= {"sql": {"prompt": "{question}"}}
     ramet.train("sql", model=model_folder, out="run", **options)
     assert ramet.ask("run", "what").reply == "SELECT 1 FROM pets;"
     with closing(sqlite3.connect(db)) as connection:

@@ -33,7 +33,7 @@ CODE = (
     *("env", "reward", "agent", "credit", "loss"),
     *("process_reward", "rank_by", "final_answer", "vote_on"),
 )
-_FORKING = ("mcts", "beam", "branch")
+FORKING = ("mcts", "beam", "branch")
 
 
 class _UnlessCounted(float):
@@ -163,7 +163,7 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     # Episodes that fork from each other get credit step by step, unless the credit is named.
     search = top.get("search", was := base.get("search", "independent"))
     if (search, new) != (was, old) and merged.get("credit", "group") in ("group", "tree"):
-        merged["credit"] = "tree" if search in _FORKING else "group"
+        merged["credit"] = "tree" if search in FORKING else "group"
     return _overlaid(merged, top)
 
 

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _SHARE_OF_MINUTES = 0.8
 """The most of `--minutes` that the phase takes, where RL follows."""
+_QUICK_TO_MAKE = 1000
 
 
 def prepare(job: Job, rules: Rules, sets: Sets, display: Display) -> Demonstrations:
@@ -32,6 +33,8 @@ def prepare(job: Job, rules: Rules, sets: Sets, display: Display) -> Demonstrati
         tasks = read_conversations(job, rules, sets)
         chosen = islice(pick_examples(tasks, config.sft_examples, config.seed), config.sft_examples)
         return Demonstrations(list(written_trees(list(chosen), config).values()))
+    if (config.sft_examples or len(sets.training)) > _QUICK_TO_MAKE:
+        display.say(f"Making demonstrations for {len(sets.training):,} tasks")
     found = make_demonstrations(config, rules, sets.training, display)
     found.warn()
     if not found.trees:

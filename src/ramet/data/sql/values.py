@@ -34,7 +34,8 @@ class ValueIndex:
 
     def mentioned(self, question: str) -> str:
         """A line for each value in `question`, with the columns that hold it. Longer ones win."""
-        words, taken, found = _words(question[:10_000]), set[int](), {}
+        words, taken = _words(question[:10_000]), set[int]()
+        found: dict[str, list[str]] = {}
         for length in range(_MOST_WORDS, 0, -1):
             for start in range(len(words) - length + 1):
                 span = range(start, start + length)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ramet.config.load import CODE, layered, read_options
+from ramet.config.load import CODE, FORKING, layered, read_options
 from ramet.config.presets import PRESETS
 from ramet.config.schema import Config
 from ramet.core.errors import InputError
@@ -236,13 +236,15 @@ def _completed(config: Config) -> Config:
     if reward == "sql" and not has_database and config.data:
         beside = (Path(config.data).expanduser().parent / name for name in ROOT_NAMES)
         db_root = next((str(folder) for folder in beside if folder.is_dir()), None)
+    # A gold query is one turn, and repeating it to end the episode would teach nothing.
+    one_turn = env == "sql" and config.sft and config.search not in FORKING
     may_hang = env is not None and env not in BUILT_IN
     return dated.model_copy(
         update={
             "env": env,
             "reward": reward,
             "db_root": db_root,
-            "max_turns": config.max_turns or default_turns(env),
+            "max_turns": config.max_turns or (1 if one_turn else default_turns(env)),
             "step_timeout": config.step_timeout or (_OWN_ENV_TIMEOUT if may_hang else None),
         }
     )

@@ -24,6 +24,7 @@ EPISODES, MOST_SECONDS, MOST_MB = 100_000, 2.0, 500
 def enlarged(run: Path, out: Path) -> int:
     shutil.copytree(run, out, ignore=shutil.ignore_patterns("model", "checkpoints"))
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    rows = [row for row in rows if "step" in row]
     count = 0
     with (out / "metrics.jsonl").open("w") as metrics:
         for step, row in enumerate(itertools.cycle(rows), 1):

@@ -101,7 +101,9 @@ def test_a_stored_run_keeps_the_schema_that_it_was_trained_with(db, here):
 @pytest.mark.parametrize(
     ("query", "starts"),
     [
-        ("SELECT name FROM pet;", ["SELECT name FROM owners;", "SELECT name FROM pets;"]),
+        ("SELECT name FROM pet;", ["SELECT name FROM pets;"]),
+        ("SELECT name FROM dogs;", ["SELECT name FROM owners;", "SELECT name FROM pets;"]),
+        ("SELECT p.weights FROM pets p;", ["SELECT p.weight FROM"]),
         ("SELECT owners.kind FROM owners;", ["SELECT pets.kind FROM"]),
         (f"SELECT name {JOIN};", ["SELECT owners.name FROM", "SELECT pets.name FROM"]),
         (

@@ -7,7 +7,7 @@ from pathlib import Path
 from ramet.core.env import Env, Step
 from ramet.core.message import RENDERED, Message
 from ramet.core.task import Task
-from ramet.data.sql.catalog import Catalog, expected_rows, gold_query
+from ramet.data.sql.catalog import Catalog, gold_query
 from ramet.data.sql.compare import difference
 from ramet.data.sql.database import Limits, QueryError, Result, run_query
 from ramet.data.sql.schema import Names
@@ -49,7 +49,6 @@ class SqlEnv(Env):
 
     def reset(self, task: Task, seed: int) -> list[Message]:
         self.path, self.gold = self.catalog.path(task), gold_query(task)
-        self.graded = self.gold is not None or expected_rows(task) is not None
         if task.messages[-1]["role"] == RENDERED:
             return task.messages
         hint = f"\nHint: {task.data['evidence']}" if task.data.get("evidence") else ""
@@ -69,7 +68,7 @@ class SqlEnv(Env):
         repeated, self.previous = words is not None and words == self.previous, words
         if repeated or self.turns_left == 0 or (query and is_final(message["content"])):
             # Nobody reads the rows of a graded answer, but whoever asks a new question does.
-            return Step(None if self.graded else self._observe(query), done=True)
+            return Step(None if self.gold else self._observe(query), done=True)
         last = "\nThe next query is your answer." if self.turns_left == 1 else ""
         return Step(self._observe(query) + last)
 

@@ -195,9 +195,10 @@ class Walk:
         if not (corrections := self.rules.corrections):
             return turn
         drafts: list[Turn] = []
-        while len(drafts) < _MOST_CORRECTIONS and (
-            starts := await asyncio.to_thread(corrections, self.task, turn.text)
-        ):
+        # A reply that runs on to the limit has more wrong with it than a name.
+        while len(drafts) < _MOST_CORRECTIONS and turn.finish != "length":
+            if not (starts := await asyncio.to_thread(corrections, self.task, turn.text)):
+                break
             drafts.append(turn)
             again = replace(ask, seed=derive_seed(ask.seed, len(drafts)), starts=starts, unlike=())
             turn = await self.policy.act(node.turns(), node.inputs, again)

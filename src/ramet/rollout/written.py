@@ -31,3 +31,8 @@ def written_tree(
         tree.add(turn)
     tree.turns[-1].score = Score(1.0, True)
     return tree
+
+
+def longest_sequence(tree: Tree) -> int:
+    """The most tokens that one of its calls holds, prompt and reply together."""
+    return max(turn.keep + len(turn.context_ids) + len(turn.sampled_ids) for turn in tree.turns)

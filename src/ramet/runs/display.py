@@ -1,5 +1,6 @@
 """What a run shows on stderr: a line a step, and a live bar where there is a terminal."""
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -116,11 +117,11 @@ class Display:
         )
         return f"reward {reward}  {speed}  {clock(left)} left"
 
-    def sft_step(self, row: Mapping[str, Any], last_step: int | None) -> str:
+    def sft_step(self, row: Mapping[str, Any], left: float) -> str:
         """Print a supervised row, and return a shorter note for the bar."""
         note = f"loss {row['loss']:.3f}  epoch {row['epoch']:.1f}"
-        end = f" of {last_step}" if last_step else ""
-        self.say(f"supervised step {row['sft_step']:>3}{end}  {note}  {row['seconds']:4.1f} s")
+        note += f"  at most {clock(left)} left" if math.isfinite(left) else ""
+        self.say(f"supervised step {row['sft_step']:>3}  {row['seconds']:4.1f} s  {note}")
         return note
 
     def evaluation(self, label: str, summary: Mapping[str, Any]) -> None:

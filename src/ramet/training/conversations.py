@@ -14,13 +14,13 @@ from ramet.core.message import Message, as_messages
 from ramet.core.store import learnable_trees
 from ramet.core.task import Task
 from ramet.core.threads import Loop
-from ramet.core.tree import Tree, sequence
+from ramet.core.tree import Tree
 from ramet.data.overlap import TaskFinder
 from ramet.data.tasks import rows_of, to_task
 from ramet.rollout.probe import reset_once
 from ramet.rollout.rules import Rules
 from ramet.rollout.search.ranking import best
-from ramet.rollout.written import written_tree
+from ramet.rollout.written import longest_sequence, written_tree
 from ramet.runtime.job.job import Job
 from ramet.runtime.job.splits import Sets, training_sets
 from ramet.runtime.prompts import make_renderer, openings
@@ -39,7 +39,9 @@ def conversation_sets(job: Job) -> tuple[Rules, Sets]:
     )
     rules = job.rules(scored=plays)
     if plays and not config.data and config.eval_data and job.needs_prompt:
-        sets = Sets([], [], job.tasks("eval_data")[: config.limit])
+        evaluated = job.tasks("eval_data")
+        count = config.limit or len(evaluated)
+        sets = Sets([], [], evaluated[:count], evaluated[count:])
     else:
         sets = training_sets(job, rules) if plays else Sets([], [], [])
     if config.evaluation.every and not (sets.validation or sets.held_out):
@@ -80,8 +82,7 @@ def written_trees(tasks: list[Task], config: Config) -> dict[str, Tree]:
     for task in tasks:
         bare = Task(task.id, task.messages, _databases(task), origin=task.origin)
         tree = trees[task.id] = written_tree(bare, task.data[_KEY], renderer, config.turns_shown)
-        length = max(len(sequence(tree.turns[: end + 1])) for end in range(len(tree.turns)))
-        if length > limit:
+        if (length := longest_sequence(tree)) > limit:
             raise InputError(f"{task.origin}: {length:,} tokens, for a context of {limit:,}")
     return trees
 
@@ -107,7 +108,8 @@ async def _opened_by_environment(
             faults.append(f"{task.origin}: {describe(error)}")
         else:
             if _wraps(opening, own):
-                talk = opening + talk[first_reply:]
+                tools = {"tools": talk[0]["tools"]} if "tools" in talk[0] else {}
+                talk = [tools | opening[0], *opening[1:], *talk[first_reply:]]
         opened.append((task, talk))
     if faults:
         log.warning(

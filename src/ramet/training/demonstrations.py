@@ -12,12 +12,12 @@ from ramet.config.schema import Config
 from ramet.core.sampling import derive_seed
 from ramet.core.task import Task
 from ramet.core.threads import Loop
-from ramet.core.tree import Episode, Tree, sequence
+from ramet.core.tree import Episode, Tree
 from ramet.data.wording import most_varied_first
 from ramet.rollout.demonstration import demonstrate
 from ramet.rollout.renderer import Renderer
 from ramet.rollout.rules import Rules
-from ramet.rollout.written import written_tree
+from ramet.rollout.written import longest_sequence, written_tree
 from ramet.runs.display import Display
 from ramet.runtime.prompts import make_renderer
 
@@ -111,8 +111,7 @@ async def _played(
 
 def _add(found: Demonstrations, tree: Tree, context: int, reply_limit: int) -> None:
     origin = tree.task.origin
-    length = max(len(sequence(tree.turns[: end + 1])) for end in range(len(tree.turns)))
-    if length > context:
+    if (length := longest_sequence(tree)) > context:
         found.past_context.append(
             f"{origin}: with its gold it has {length:,} tokens, for a context of {context:,}"
         )

@@ -54,9 +54,9 @@ def write_card(folder: Path, config: Config, run: Path, renderer: Renderer, step
     )
     kind = "A LoRA adapter, which needs peft," if adapter else "A model"
     method = "supervised training" if config.credit == "best" else "reinforcement learning"
-    phases = [f"{step:,} steps of {method}"] if step else []
-    if sft_steps := sum("sft_step" in row for row in _rows(run / "metrics.jsonl")):
-        phases.insert(0, f"{sft_steps:,} supervised steps on demonstrations")
+    sft_steps = sum("sft_step" in row for row in _rows(run / "metrics.jsonl"))
+    phases = [f"{sft_steps:,} supervised steps on demonstrations"] if sft_steps else []
+    phases += [f"{step:,} steps of {method}"] if step or not sft_steps else []
     notes = " It was held to each state's legal replies." * config.legal_only
     if config.env == "sql" and config.sql.restrict_names:
         notes += (
@@ -69,7 +69,7 @@ def write_card(folder: Path, config: Config, run: Path, renderer: Renderer, step
         f"{kind} made from {_plain(base)} with ramet, in {' and then '.join(phases)}.",
         "## Training",
         _fenced(settings),
-        _results(run, step),
+        _results(run, step, bool(sft_steps)),
         "## Prompting",
         f"The prompt below is one of its training tasks. It learnt under the chat template in this "
         f"folder, and may do worse in any other form.{notes}",
@@ -104,9 +104,10 @@ def _use(config: Config, run: Path, renderer: Renderer) -> str:
     )
 
 
-def _results(run: Path, step: int) -> str:
+def _results(run: Path, step: int, supervised: bool) -> str:
     found = {(row["set"], row["step"]): row for row in _rows(run / "evaluations.jsonl")}
-    stages = {("eval", 0): "At the start", ("eval_sft", 0): "After the supervised phase"}
+    stages = {("eval", 0): "At the start"}
+    stages |= {("eval_sft", 0): "After the supervised phase"} if supervised else {}
     stages |= {("eval", step): "These weights"} if step else {}
     if (last := list(stages)[-1]) not in found:
         return "These weights were not measured on held-out tasks."

@@ -109,7 +109,9 @@ class Record:
         self.summary |= demonstrations.counts()
         self.display.say(f"Supervised phase, on {len(demonstrations.trees):,} demonstrations")
 
-    def sft_step(self, trees: list[Tree], metrics: Mapping[str, Any], examples: int) -> str:
+    def sft_step(
+        self, trees: list[Tree], metrics: Mapping[str, Any], examples: int, schedule: Schedule
+    ) -> str:
         """Log one supervised step, and return a note for the progress bar."""
         at = self.sft
         at.advance(metrics["seconds"], metrics["tokens_trained"], len(trees))
@@ -119,7 +121,7 @@ class Record:
         self.summary |= {"sft_steps": at.step, "sft_seconds": at.seconds, "seconds": at.seconds}
         if row["grad_norm"] is None:
             log.warning("Supervised step %d had a gradient that was not finite.", at.step)
-        return self.display.sft_step(row, at.last_step)
+        return self.display.sft_step(row, schedule.seconds_left(at))
 
     def between_sft_steps(self) -> None:
         if self.config.save_every and self.sft.step % self.config.save_every == 0:

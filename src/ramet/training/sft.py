@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from itertools import islice
-from typing import Any
 
 from ramet.core.errors import InputError
 from ramet.core.sampling import derive_seed
@@ -65,16 +64,13 @@ def run_phase(demonstrations: Demonstrations, trainer: Trainer, record: Record) 
             record.between_sft_steps()
             start, batch = time.perf_counter(), [tree_of[id(t)] for t in islice(tasks, size)]
             with record.whole_step() as changing:
-                metrics: dict[str, Any] = trainer.imitate(
-                    batch, at.step + 1, schedule.rate(at), changing
-                )
+                metrics = trainer.imitate(batch, at.step + 1, schedule.rate(at), changing)
                 at.losses.append(metrics["loss"] * metrics["tokens_trained"] / size)
                 at.last_step = at.last_step or sft_last_step(
                     at.losses, math.ceil(len(trees) / size)
                 )
-                note = record.sft_step(
-                    batch, metrics | {"seconds": time.perf_counter() - start}, len(trees)
-                )
+                metrics["seconds"] = time.perf_counter() - start
+                note = record.sft_step(batch, metrics, len(trees), schedule)
             show(schedule.done(at), note)
     with record.whole_step() as changing:
         changing()

@@ -4,7 +4,9 @@ SQLite says which name is wrong. This finds its place, and lists the query up to
 each name that could stand there. The model then picks one, and writes the rest again.
 """
 
+import difflib
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ramet.data.sql.schema import Names, sql_name
@@ -43,35 +45,37 @@ def corrections(query: str, error: str, names: Names) -> list[str]:
     wrong, tables = fault[2].lower(), {table.lower(): table for table in names.columns}
     qualifier, _, column = wrong.rpartition(".")
     places = [name for name in _names_in(query) if name.text == wrong]
+    if not places:
+        return []
     if fault[1] == "no such table":
-        return _replaced(query, places, list(map(sql_name, names.columns)))
+        return _replaced(query, places[0], [sql_name(tables[t]) for t in _nearest(wrong, tables)])
 
-    holders = [t for t, own in names.columns.items() if column in map(str.lower, own)]
+    pairs = [(table, own) for table, columns in names.columns.items() for own in columns]
+    holders = [table for table, own in pairs if own.lower() == column]
     if tables.get(qualifier) in holders:
         unjoined = [name.select for name in places if qualifier not in name.select.sources]
         return _joined(query, unjoined[0], tables[qualifier], names) if unjoined else []
-    joined = [table for table in holders if places and table.lower() in places[0].select.sources]
-    pairs = [
-        f"{sql_name(table)}.{sql_name(own)}"
-        for table, columns in names.columns.items()
-        for own in columns
-        # A column that exists is taken to be meant, and only its table to be wrong.
-        if not holders or (table in (joined or holders) and own.lower() == column)
-    ]
-    if qualifier and qualifier not in tables and places and qualifier in places[0].select.sources:
-        every = {sql_name(own) for columns in names.columns.values() for own in columns}
-        alias = query[places[0].start : places[0].end].partition(".")[0]
-        pairs = sorted(f"{alias}.{own}" for own in every if own.lower() != column)
-    return _replaced(query, places, pairs)
+    place, every = places[0], dict.fromkeys(own.lower() for _, own in pairs)
+    if qualifier in place.select.sources and qualifier not in tables:
+        alias = query[place.start : place.end].partition(".")[0]
+        others = _nearest(column, [own for own in every if own != column])
+        spelt = dict.fromkeys(sql_name(own) for _, own in pairs if own.lower() in others)
+        return _replaced(query, place, [f"{alias}.{own}" for own in spelt])
+    # A column that exists is taken to be meant, and only its table to be wrong.
+    meant = [column] if holders else _nearest(column, every)
+    found = [(table, own) for table, own in pairs if own.lower() in meant]
+    in_scope = [pair for pair in found if holders and pair[0].lower() in place.select.sources]
+    return _replaced(query, place, [".".join(map(sql_name, pair)) for pair in in_scope or found])
 
 
-def _replaced(query: str, places: list[_Name], names: list[str]) -> list[str]:
+def _nearest(wrong: str, known: Collection[str]) -> list[str]:
+    """The names that are spelt much like it, or else all of them."""
+    return difflib.get_close_matches(wrong, list(known), cutoff=0.75) or list(known)
+
+
+def _replaced(query: str, place: _Name, names: list[str]) -> list[str]:
     """The token after the name is kept, so that `name` cannot grow into `name_id`."""
-    return [
-        query[: place.start] + name + query[place.end : place.next_end]
-        for place in places[:1]
-        for name in names
-    ]
+    return [query[: place.start] + name + query[place.end : place.next_end] for name in names]
 
 
 def _joined(query: str, select: _Select, table: str, names: Names) -> list[str]:

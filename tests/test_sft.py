@@ -110,8 +110,22 @@ def test_the_rate_is_held_and_then_falls_without_a_jump():
 
 
 def test_minutes_cover_the_steps_of_both_phases(command, line):
-    summary = command(f"{line} --minutes 0.03 --sft-epochs 100000 --json").json()
+    summary = command(f"{line} --minutes 0.03 --sft-epochs 100000 --out run --json").json()
     assert summary["ended"] == "time limit" and summary["steps"] and summary["sft_steps"] < 10_000
+    assert "raise --minutes" in command("train run --resume --steps 100000").err
+
+
+def test_a_run_resumes_with_its_own_settings_after_its_recipe_has_changed(
+    command, here, model_folder, monkeypatch
+):
+    (here / "recipes").mkdir()
+    (recipe := here / "recipes/game.toml").write_text('env = "bandit"\ngenerated_tasks = 20')
+    monkeypatch.setattr("ramet.config.load.RECIPES", recipe.parent)
+    (here / "mine.toml").write_text(f'extends = "game"\nmodel = "{model_folder}"\nout = "run"')
+    command("train mine.toml --steps 1 --max-new-tokens 2 --json").json()
+    recipe.write_text(recipe.read_text() + "\nsft = true\nlr = 0.5")
+    command("train mine.toml --resume --steps 2 --json").json()
+    assert [row["lr"] for row in read_rows("run/metrics.jsonl")] == [1e-5, 1e-5]
 
 
 def test_n_examples_are_the_most_varied_and_ask_for_the_phase(command, line):

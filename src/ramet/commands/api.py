@@ -34,7 +34,7 @@ def train(
 
     job = resumed_job(source, options, resume) if resume else Job.load(source, options)
     job, display = job.for_training(), Display(quiet)
-    if job.config.conversations and not job.config.has_sft_phase:
+    if job.config.only_conversations:
         from ramet.training.conversations import conversation_sets
 
         rules, sets = conversation_sets(job)

@@ -367,9 +367,13 @@ class Config(Section):
         return bool(asked or (training and (self.learners > 1 or self.staleness)))
 
     @property
+    def only_conversations(self) -> bool:
+        """Whether every step trains on `conversations`, and none on samples."""
+        return bool(self.conversations) and self.credit == "best"
+
+    @property
     def has_sft_phase(self) -> bool:
-        """`--algorithm sft --conversations` is supervised throughout, and needs no such phase."""
-        return self.sft and not (self.conversations and self.credit == "best")
+        return self.sft and not self.only_conversations
 
     @property
     def turns_shown(self) -> int | None:

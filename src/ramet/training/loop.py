@@ -39,10 +39,8 @@ def train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, Any
         except Lost as lost:
             if not lost.run:
                 raise
-            last, saved = (
-                saved,
-                max(map(checkpoints.position, checkpoints.stored(lost.run)), default=(0, 0)),
-            )
+            positions = map(checkpoints.position, checkpoints.stored(lost.run))
+            last, saved = saved, max(positions, default=(0, 0))
             restarts = restarts + 1 if saved == last else 1
             if restarts > job.config.cluster.restarts:
                 raise
@@ -56,8 +54,7 @@ def _train(job: Job, rules: Rules, sets: Sets, display: Display) -> dict[str, An
     with claimed(job, sets) as (job, run, checkpoint):
         config = job.config
         algorithm, grower = Algorithm(job), Grower(job.with_database, job.objects)
-        only_written = config.conversations and not config.has_sft_phase
-        written = written_trees(sets.training, config) if only_written else None
+        written = written_trees(sets.training, config) if config.only_conversations else None
         past_sft = checkpoint and (checkpoint.step or checkpoint.state["sft"]["ended"])
         demonstrations = Demonstrations()
         if config.has_sft_phase and not past_sft:
@@ -78,6 +75,8 @@ def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
     """Returns why training ended."""
     config, at = trainer.config, record.progress
     schedule = make_schedule(config, len(record.sets.training), record.sft.seconds)
+    if at.step and schedule.ending(at) == "time limit":
+        log.warning("This run has used its %g minutes. To go on, raise --minutes.", config.minutes)
 
     with record.display.bar("training") as show:
         while not (ending := record.between_steps() or schedule.ending(at)):
@@ -96,14 +95,13 @@ def _loop(feed: Feed, trainer: Trainer, record: Record) -> str:
                 if config.kl_target and metrics["kl"] is not None:
                     count, kl = len(trees) * config.group_size, metrics["kl"]
                     at.kl = adapted(at.kl, kl, config.kl_target, count, config.kl_horizon)
+                feed.note(trees)
                 metrics |= {
                     "seconds": time.perf_counter() - start,
                     "sample_seconds": sampled - start,
                 }
-                feed.note(trees)
-                note = record.step(
-                    trees, drawn, metrics | ({"profile": parts} if parts else {}), schedule
-                )
+                metrics |= {"profile": parts} if parts else {}
+                note = record.step(trees, drawn, metrics, schedule)
             show(schedule.done(at), note)
     feed.stop()
     return ending

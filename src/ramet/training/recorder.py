@@ -128,10 +128,11 @@ class Record:
             self._checkpoint()
 
     def end_sft(self) -> None:
+        """The phase is saved before it is evaluated, which may take long."""
         self._checkpoint()
 
     def evaluate_after_sft(self) -> None:
-        """It follows the phase's last checkpoint, so a run that resumes from there does it too."""
+        """A run that resumes from the phase's last checkpoint has this still to do."""
         if self.sft.step and self.sets.held_out and not self.progress.step:
             result = self.watch.held_out(0, "after the supervised phase")
             self.summary |= {"eval_success_after_sft": result["success"], "eval_after_sft": result}
@@ -160,7 +161,7 @@ class Record:
         stats, at = summarize(trees), self.progress
         at.advance(metrics["seconds"], stats["tokens_sampled"], drawn)
         del stats["success_interval"]
-        if self.config.conversations and not self.config.has_sft_phase:
+        if self.config.only_conversations:
             stats |= dict.fromkeys(("reward", "success", "solved"))  # Nothing was played.
         elif self.config.mix:
             stats["by_env"] = summarize(trees, [ENV])["by"][ENV]

@@ -1,7 +1,9 @@
 """What decides, at load, whether a faster pass may stand in for a model's own."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +31,20 @@ def difference(tree: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:
     if error <= (1e-3 if dtype == torch.float32 else 0.1):
         return None
     return f"its tree pass differs from its plain pass by {error:.1%}"
+
+
+def on_fresh_tokens(
+    check: Callable[[np.random.Generator], str | None], dtype: torch.dtype
+) -> str | None:
+    """The problem that `check` finds with every draw of tokens that it is given.
+
+    In bfloat16, rounding can tip a single random token's attention and so change all its logits.
+    That goes away with other tokens, and a wrong mask or position does not.
+    """
+    for seed in range(1 if dtype == torch.float32 else 3):
+        if not (problem := check(np.random.default_rng(seed))):
+            break
+    return problem
 
 
 def unseen_by_check(config: Any, plan: TreePlan, max_context: int | None) -> str | None:

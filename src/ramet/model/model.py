@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from ramet.core.errors import describe
 from ramet.model import attention
 from ramet.model.attention import KeyStore, TreePlan
-from ramet.model.checks import Scratch, difference, unseen_by_check
+from ramet.model.checks import Scratch, difference, on_fresh_tokens, unseen_by_check
 from ramet.model.flex import BLOCK
 from ramet.model.patches.activations import Activations
 from ramet.model.patches.decoder import Decoder
@@ -49,7 +50,7 @@ class Model:
 
         self._prepare()
         self.shares, self.flex = True, False
-        if problem := self._check_tree_pass(max_context):
+        if problem := on_fresh_tokens(partial(self._check_tree_pass, max_context), self.dtype):
             self.shares = False
             log.warning(
                 "%s cannot share prefixes: %s. Every sequence runs on its own, which is slower.",
@@ -151,16 +152,19 @@ class Model:
     @torch.no_grad()
     def _checked_decoder(self) -> Decoder | None:
         """It restates the model's own layers, so it is used only if the two agree."""
-        paths = np.random.default_rng(0).integers(self.vocab_size, size=(2, 5))
-        trie = TokenTrie.merge(list(paths))
-        nodes = np.arange(len(trie))
-        plan = TreePlan(trie.holding(nodes), nodes, self.device, Scratch(len(trie)))
+
+        def check(decoder: Decoder, rng: np.random.Generator) -> str | None:
+            trie = TokenTrie.merge(list(rng.integers(self.vocab_size, size=(2, 5))))
+            nodes = np.arange(len(trie))
+            plan = TreePlan(trie.holding(nodes), nodes, self.device, Scratch(len(trie)))
+            fast = self.logits(self._decode(decoder, trie.values, trie.depth, plan))
+            own = self.logits(self._run(trie.values, trie.depth, plan))
+            return difference(fast, own, self.dtype)
+
         try:
             if not (decoder := Decoder.of(self.module.base_model)):
                 return None
-            fast = self.logits(self._decode(decoder, trie.values, trie.depth, plan))
-            own = self.logits(self._run(trie.values, trie.depth, plan))
-            problem = difference(fast, own, self.dtype)
+            problem = on_fresh_tokens(partial(check, decoder), self.dtype)
         except Exception as error:
             problem = describe(error)
         if problem:
@@ -185,9 +189,8 @@ class Model:
         return not problem
 
     @torch.no_grad()
-    def _check_tree_pass(self, max_context: int | None) -> str | None:
+    def _check_tree_pass(self, max_context: int | None, rng: np.random.Generator) -> str | None:
         """Switch to tree attention if it gives what the plain pass gives; else say why not."""
-        rng = np.random.default_rng(0)
         # An odd length, so that some block of queries spans two branches and needs its mask.
         stem, *branches = rng.integers(self.vocab_size, size=(4, 7))
         sequences = [np.concatenate([stem, branch]) for branch in branches]

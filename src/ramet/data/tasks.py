@@ -80,7 +80,7 @@ def to_task(
     data = _renamed(_as_dict(row.value), columns or {})
     for name in _STRUCTURED:
         if isinstance(data.get(name), str):
-            data[name] = _structured(data[name], name)
+            data[name] = parse_cell(data[name], name)
     if isinstance(data.get("reward_model"), dict) and "ground_truth" in data["reward_model"]:
         data.setdefault("answer", data["reward_model"]["ground_truth"])
 
@@ -139,7 +139,7 @@ def _look_up(data: dict[str, Any], name: str, source: str) -> Any:
     return value
 
 
-def _structured(cell: str, name: str) -> Any:
+def parse_cell(cell: str, name: str) -> Any:
     """A list or object that a sheet holds as JSON, or as Python printed it."""
     if not cell.startswith(("[", "{")) or (name == "prompt" and "role" not in cell[:2000]):
         return cell

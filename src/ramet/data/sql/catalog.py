@@ -1,17 +1,16 @@
 """Finding a task's database and its gold query."""
 
-import ast
-import json
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ramet.core.errors import BrokenTask, InputError
 from ramet.core.task import Task
-from ramet.data.sql.database import Result, connect
+from ramet.data.sql.database import Result, Row, connect
 from ramet.data.sql.text import find_query
+from ramet.data.tasks import parse_cell
 
 _GOLD_COLUMNS = ("query", "sql", "gold_sql", "gold_query", "gold", "answer", "ground_truth")
 _ROWS_COLUMNS = ("rows", "expected_rows", "expected_result", "result")
@@ -81,29 +80,20 @@ def expected_rows(task: Task) -> Result | None:
     if (cell := next((c for c in cells if c is not None and c != ""), None)) is None:
         return None
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        cell = _as_list(cell)
-    rows = [
-        tuple(
-            row.values()
-            if isinstance(row, dict)
-            else row
-            if isinstance(row, list | tuple)
-            else [row]
-        )
-        for row in (cell if isinstance(cell, list | tuple) else [cell])
-    ]
+        text, cell = cell, parse_cell(cell.strip(), "rows")
+        if isinstance(cell, str):
+            raise BrokenTask(f"the expected rows are not valid JSON: {text!r:.80}")
+    rows = [_as_row(row) for row in (cell if isinstance(cell, list | tuple) else [cell])]
     plain = all(isinstance(value, str | int | float | None) for row in rows for value in row)
     if not plain or len(set(map(len, rows))) > 1:
         raise BrokenTask(f"the expected rows must be lists of one length, not {cell!r:.80}")
     return Result(tuple(f"column {n}" for n, _ in enumerate(rows[0] if rows else (), 1)), rows)
 
 
-def _as_list(cell: str) -> Any:
-    """A sheet holds rows as JSON, or as Python printed them."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(cell.strip())
-    raise BrokenTask(f"the expected rows are not valid JSON: {cell!r:.80}")
+def _as_row(row: Any) -> Row:
+    if isinstance(row, dict):
+        return tuple(row.values())
+    return tuple(row) if isinstance(row, list | tuple) else (row,)
 
 
 def _unreadable(path: Path) -> str:

@@ -183,3 +183,8 @@ def test_a_vote_goes_by_rows_and_a_query_that_does_not_run_has_none(db):
     grower = Grower(Job.load("sql", {"db": db, "search": "majority"}).config)
     with closing(Loop()) as loop:
         assert loop.run(grower.ranking(tree)).search["kept"] == [6]
+
+
+def test_a_gold_reply_that_starts_with_a_bracket_is_still_a_query(db):
+    task = Task("1", "why", {"answer": "[Answer]\n```sql\nSELECT 1\n```"})
+    assert SqlReward(db)(task, reply("SELECT 1")).success

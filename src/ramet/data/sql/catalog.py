@@ -67,10 +67,13 @@ class Catalog:
 def gold_query(task: Task) -> str | None:
     for column in _GOLD_COLUMNS:
         value = task.data.get(column)
-        if isinstance(value, str) and value.strip() and not value.lstrip().startswith("["):
+        if isinstance(value, str) and value.strip():
             # A gold reply from a chat data set has its query in a fence or a tag.
             wrapped = "```" in value or "</" in value or "final sql query" in value.lower()
-            return (wrapped and find_query(value)) or value.strip()
+            if query := wrapped and find_query(value):
+                return query
+            if not value.lstrip().startswith("["):  # That is a list of expected rows.
+                return value.strip()
     return None
 
 

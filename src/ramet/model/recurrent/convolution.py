@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ramet.model.device import Device
+from ramet.model.device import Device, kernels_for
 from ramet.model.recurrent.states import NO_STATE, Carry
 from ramet.model.trie import Ids
 
@@ -50,6 +50,10 @@ class _Taps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, taps: Tensor) -> Tensor:
         ctx.save_for_backward(inputs, weight, taps)
+        if kernels := kernels_for(weight, kernel="convolve"):
+            out = weight.new_empty(taps.shape[1], inputs.shape[1])
+            kernels("convolve", out, inputs.float(), weight, taps, len(taps), *out.shape)
+            return out
         out = inputs[-taps.shape[1] :] * weight[-1]
         for rows, factors in zip(taps[:-1], weight[:-1], strict=True):
             out.addcmul_(inputs.index_select(0, rows), factors)
@@ -59,6 +63,10 @@ class _Taps(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, weight, taps = ctx.saved_tensors
         total = gradient.new_zeros(inputs.shape)
+        if kernels := kernels_for(weight, kernel="convolve"):
+            known = gradient.contiguous(), inputs.float(), weight, taps, len(taps), *gradient.shape
+            kernels("convolve_back", total, at_weight := torch.zeros_like(weight), *known)
+            return total.to(inputs.dtype), at_weight, None
         for rows, factors in zip(taps, weight, strict=True):
             total.index_add_(0, rows, gradient * factors)
         if not ctx.needs_input_grad[1]:

@@ -19,7 +19,8 @@ class Optimizer:
     """Trains `parts`: for each name, a module and its learning rate. Each is clipped by itself.
 
     A bfloat16 weight has three significant digits, and a typical update would round away. So each
-    has a float32 master, which also sums the micro-batches' gradients.
+    has a float32 master, which also sums the micro-batches' gradients. A layer may add to that sum
+    itself, through its weight's `main_grad`.
     """
 
     def __init__(
@@ -124,6 +125,7 @@ class Optimizer:
         master = weight if weight.dtype == torch.float32 else weight.detach().float()
         # An expert that no token reached must step as one with a zero gradient does.
         master.grad = torch.zeros_like(master)
+        weight.main_grad = master.grad  # type: ignore[attr-defined]
         if master is not weight:
             self._pairs.append((weight, master))
             weight.register_post_accumulate_grad_hook(partial(_collect, master))
@@ -136,6 +138,7 @@ class Optimizer:
 
 def _collect(master: Tensor, weight: Tensor) -> None:
     """Move a low-precision gradient to the master's the moment it exists, so none is ever held."""
-    assert master.grad is not None and weight.grad is not None
-    Device.of(master.device).accumulate(master.grad, weight.grad)
-    weight.grad = None
+    assert master.grad is not None
+    if weight.grad is not None:
+        Device.of(master.device).accumulate(master.grad, weight.grad)
+        weight.grad = None

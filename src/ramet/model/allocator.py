@@ -4,7 +4,11 @@ import ctypes
 import gc
 import platform
 import weakref
+from collections.abc import Iterable
+from pathlib import Path
 
+_MADV_PAGEOUT = 21
+_LARGE_FILE = 2**26
 LARGE_MODELS: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
@@ -24,6 +28,21 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def mapped_files() -> set[tuple[int, int]]:
+    """Where each large file that the process has mapped starts, and its size."""
+    if platform.libc_ver()[0] != "glibc":
+        return set()
+    lines = (line for line in Path("/proc/self/maps").read_bytes().splitlines() if b" /" in line)
+    edges = ([int(edge, 16) for edge in line.split()[0].split(b"-")] for line in lines)
+    return {(start, stop - start) for start, stop in edges if stop - start > _LARGE_FILE}
+
+
+def page_out(maps: Iterable[tuple[int, int]]) -> None:
+    """Give up the pages that have been read. Any that is needed again comes from its file."""
+    for start, size in maps:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)
 
 
 def free_unused_models() -> None:

@@ -181,7 +181,7 @@ class Device:
 
 class Cpu(Device, kind="cpu"):
     is_host = True
-    largest = Sizes(micro_batch_tokens=4096, logits=2**24, cache_bytes=2**31, max_batch=256)
+    largest = Sizes(micro_batch_tokens=4096, logits=2**27, cache_bytes=2**31, max_batch=256)
 
     def prepare(self) -> None:
         keep_freed_memory()
@@ -213,7 +213,10 @@ class Cpu(Device, kind="cpu"):
         if footprint.shape.packed:  # It is chosen to save memory, and a pass would outweigh it.
             tokens = max(tokens // 3, _LEAST_MICRO_BATCH)
         sizes = super().sizes(footprint, free)
-        return replace(sizes, micro_batch_tokens=min(tokens, sizes.micro_batch_tokens))
+        # Each chunk of logits reads all of the output layer, which this many rows pay for.
+        logits = min(max(384 * footprint.shape.vocab, 2**24), sizes.logits)
+        tokens = min(tokens, sizes.micro_batch_tokens)
+        return replace(sizes, micro_batch_tokens=tokens, logits=logits)
 
     def accumulate(self, totals: Tensor, part: Tensor) -> None:
         assert totals.shape == part.shape and totals.dtype == torch.float32

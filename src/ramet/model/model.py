@@ -17,6 +17,7 @@ from ramet.model.checks import Scratch, difference, on_fresh_tokens, unseen_by_c
 from ramet.model.device import Device
 from ramet.model.patches.activations import Activations
 from ramet.model.patches.decoder import Decoder
+from ramet.model.patches.embedding import quicken_embeddings
 from ramet.model.patches.four_bit import quicken_four_bit
 from ramet.model.patches.matmul import FEW_ROWS, quicken_matmuls
 from ramet.model.patches.mlp import fuse_mlps
@@ -171,6 +172,7 @@ class Model:
         self._fuse()
         if self.hardware.is_host:
             self._patches.append(Patch("matmuls", self.module, quicken_matmuls))
+            self._patches.append(Patch("embeddings", self.module, quicken_embeddings))
             self._patches.append(Patch("4-bit matmuls", self.module, quicken_four_bit))
 
     def _fuse(self) -> None:

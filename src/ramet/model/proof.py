@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from ramet.core.errors import SaveDiffers, describe, is_out_of_memory
 from ramet.model import four_bit
-from ramet.model.allocator import LARGE_MODELS, free_unused_models
+from ramet.model.allocator import LARGE_MODELS, free_unused_models, return_freed_memory
 from ramet.model.checks import difference
 from ramet.model.load import LOADING
 from ramet.model.lora import WEIGHTS, embedding_rows
@@ -58,6 +58,7 @@ def prove(
     trust: bool,
 ) -> None:
     """Raises `SaveDiffers`, with the cause. `module` has the weights that were to be saved."""
+    return_freed_memory()  # The passes are over, and a second model is about to be read.
     try:
         problem = _other_tokens(folder, tokenizer, trust)
         problem = problem or _other_stop(folder, tokenizer, end_ids)

@@ -13,6 +13,7 @@ import random
 import shutil
 import sqlite3
 import tempfile
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -71,11 +72,11 @@ def shown(job: Job, rows: list[dict]) -> list[tuple[bool, int]]:
     return found
 
 
-def success(db: Path, training: list[dict], unseen: list[dict], epochs: int, out: Path) -> str:
+def success(db: Path, training: list[dict], unseen: list[dict], epochs: int, out: Path) -> dict:
     """After the supervised phase, whose length is in epochs so that both sides take equal steps."""
     length = {"sft_epochs": epochs, "steps": 0, "minutes": None}
     ramet.train("sql", db=db, data=training, held_out=0, out=out, **length)
-    return with_interval(ramet.evaluate(out, data=unseen, out=f"{out}-unseen", quiet=True))
+    return ramet.evaluate(out, data=unseen, out=f"{out}-unseen", quiet=True)
 
 
 def line(found: list[tuple[bool, int]]) -> str:
@@ -97,7 +98,7 @@ def main() -> None:
     others = [
         p for p in sorted(given.among.glob("*/*.sqlite")) if p.stat().st_size < _LARGEST_BYTES
     ]
-    alone, with_pairs = [], []
+    alone, with_pairs, solved = [], [], Counter()
     for name in given.databases or sorted({row["db_id"] for row in rows}):
         if not (file := given.questions.parent / "database" / name / f"{name}.sqlite").exists():
             continue
@@ -110,10 +111,13 @@ def main() -> None:
             first, second = shown(job, own), shown(sharing, own[half:])
             for kind, path in {"alone": file, "hidden": db}.items() if given.epochs else ():
                 found = success(path, own[:half], own[half:], given.epochs, Path(folder, kind))
-                print(f"{name:<30} {kind}: success {found}", flush=True)
+                print(f"{name:<30} {kind}: success {with_interval(found)}", flush=True)
+                solved[kind] += round(found["success"] * found["episodes"])
         alone, with_pairs = alone + first, with_pairs + second
         print(f"{name:<30} no pairs {line(first)}; with pairs {line(second)}", flush=True)
     print(f"{'all':<30} no pairs {line(alone)}; with pairs {line(with_pairs)}")
+    for kind, count in solved.items():
+        print(f"{'all':<30} {kind}: {count} of {len(with_pairs)}, {count / len(with_pairs):.1%}")
 
 
 if __name__ == "__main__":

@@ -29,9 +29,11 @@ def main() -> None:
     add("--real", type=int, nargs="+", default=[0], help="numbers of real pairs to add")
     add("--model", help="to start from, such as a run of the spider recipe's model/")
     add("--minutes", type=float, help="of training, in place of the recipe's")
+    add("--held-out", type=int, help="made pairs to measure on; 0 saves that time")
     given = parser.parse_args()
     rows = json.loads(given.questions.read_text("utf-8"))
-    options = {name: value for name in ("model", "minutes") if (value := getattr(given, name))}
+    options = {name: getattr(given, name) for name in ("model", "minutes", "held_out")}
+    options = {name: value for name, value in options.items() if value is not None}
     shares: dict[int, list[float]] = {count: [] for count in given.real}
     for name in given.databases:
         db = given.questions.parent / "database" / name / f"{name}.sqlite"
@@ -42,12 +44,13 @@ def main() -> None:
             real = (
                 {"data": own[:count], "held_out": 0, "sql": {"make_pairs": 2000}} if count else {}
             )
-            ramet.train("sql", db=db, out=run, **options, **real)
+            summary = ramet.train("sql", db=db, out=run, **options | real)
             minutes, unseen = (time.monotonic() - start) / 60, own[max(given.real) :]
             found = ramet.evaluate(run, data=unseen, out=f"{run}-people", quiet=True)
             shares[count].append(found["success"])
             result = f"{with_interval(found)} of {len(unseen)}, in {minutes:.0f} minutes"
-            print(f"{name}, {count} real pairs: {result}", flush=True)
+            steps = f"{summary['sft_steps']} + {summary['steps']} steps"
+            print(f"{name}, {count} real pairs: {result} and {steps}", flush=True)
     for count, own_shares in shares.items():
         print(f"Mean with {count} real pairs: {statistics.fmean(own_shares):.1%}")
 

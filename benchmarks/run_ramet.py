@@ -38,6 +38,7 @@ def run(args: argparse.Namespace, work: workload.Workload) -> dict:
             keep_checkpoints=0,
             profile=not args.no_profile,
             out=out,
+            **workload.METHODS[args.method],
             **{} if args.reuse_mb is None else {"reuse_mb": args.reuse_mb},
         )
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]

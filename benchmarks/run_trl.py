@@ -7,6 +7,7 @@ import time
 import torch
 import workload
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -32,6 +33,9 @@ class Stopwatch(TrainerCallback):
 
 def run(args: argparse.Namespace, work: workload.Workload) -> dict:
     shape, stopwatch = work.shape, Stopwatch()
+    method, adapter = workload.METHODS[args.method], None
+    if rank := method.get("lora_rank"):
+        adapter = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
 
     def turns(prompts: list, trainer: GRPOTrainer) -> dict:
         """Each turn goes through the call that TRL's own loop over tools makes."""
@@ -59,7 +63,7 @@ def run(args: argparse.Namespace, work: workload.Workload) -> dict:
             },
             # On an H100 it pads to 128 so that shapes repeat. Here they repeat anyway.
             pad_to_multiple_of=None,
-            beta=0.0,
+            beta=method.get("kl", 0.0),
             learning_rate=workload.LEARNING_RATE,
             max_steps=args.steps,
             shuffle_dataset=False,
@@ -73,6 +77,7 @@ def run(args: argparse.Namespace, work: workload.Workload) -> dict:
             args=config,
             train_dataset=Dataset.from_dict({"prompt": work.chats * args.steps}),
             processing_class=work.tokenizer,
+            peft_config=adapter,
             callbacks=[stopwatch],
             rollout_func=turns if shape.turns > 1 else None,
         ).train()

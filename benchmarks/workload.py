@@ -47,15 +47,22 @@ class Shape:
     """In each turn."""
     turns: int
     target: float
-    """How many times as fast as TRL a step is meant to be."""
+    """How many times as fast as TRL a step of GRPO is meant to be, in bfloat16."""
 
 
 SHAPES = {
-    "short": Shape(8, 8, 140, 113, 48, 1, 10),
-    "schema": Shape(2, 8, 1000, 955, 64, 1, 20),
-    "turns": Shape(2, 8, 140, 113, 16, 8, 10),
-    "no-sharing": Shape(8, 2, 30, 3, 256, 1, 2),
+    "short": Shape(8, 8, 140, 113, 48, 1, 8),
+    "schema": Shape(2, 8, 1000, 955, 64, 1, 15),
+    "turns": Shape(2, 8, 140, 113, 16, 8, 6),
+    "no-sharing": Shape(8, 2, 30, 3, 256, 1, 3),
 }
+METHODS = {
+    "grpo": {},
+    "lora": {"lora_rank": 16},
+    "kl": {"kl": 0.04},
+    "ppo-lora": {"algorithm": "ppo", "lora_rank": 16},
+}
+"""ramet's options for each way to train. TRL has all but the last."""
 
 
 class Workload:
@@ -124,6 +131,7 @@ def reward(reply: object) -> float:
 def arguments(about: str, line: list[str] | None = None) -> tuple[argparse.Namespace, Workload]:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("workload", choices=SHAPES)
+    parser.add_argument("--method", choices=METHODS, default="grpo")
     parser.add_argument("--model", default=MODEL, help="or a folder from random_model.py")
     parser.add_argument("--steps", type=int, default=3, help="the first is a warm-up")
     parser.add_argument("--dtype", default="float32")

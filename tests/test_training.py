@@ -141,3 +141,16 @@ def test_reusing_the_samplers_products_changes_no_step(command, flags):
         runs.append([row["grad_norm"] for row in rows])
         assert all(row["tokens_reused"] == bool(size) * row["tokens_computed"] for row in rows)
     assert len(runs[0]) == 4 and runs[1] == pytest.approx(runs[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["--kl 0.1", "--lora-rank 4", "--algorithm ppo --lora-rank 4"])
+def test_kl_lora_and_ppo_reuse_them_too(command, flags, method):
+    runs = []
+    for size in (0, 64):
+        line = f"train {flags} {method} --steps 3 --lr 1e-3 --reuse-mb {size} --out {size} --json"
+        command(line).json()
+        runs.append([row for row in read_rows(Path(f"{size}/metrics.jsonl")) if "grad_norm" in row])
+    apart, reusing = ([row["grad_norm"] for row in rows] for rows in runs)
+    assert reusing == pytest.approx(apart, rel=1e-3)
+    # At KL's first step, the policy's pass must round as the reference's does.
+    assert [row["tokens_reused"] > 0 for row in runs[1]] == ["kl" not in method, True, True]

@@ -110,6 +110,16 @@ def test_in_bfloat16_every_pass_reaches_the_float32_masters():
         assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embedding_adds_its_rows_to_the_optimizers_gradient(tied):
+    def make():
+        return tiny.module(tie_word_embeddings=tied, pad_token_id=3)
+
+    model, batch = sampled(make())
+    Optimizer({"policy": (model.module, 0.0)})
+    assert error(model, batch, make(), micro_batch_tokens=40) < 1e-4
+
+
 def test_the_kept_products_are_not_formed_again(monkeypatch):
     monkeypatch.setattr("ramet.model.patches.matmul._on_amd", lambda: False)
     monkeypatch.setattr("ramet.model.patches.matmul._onednn_pays", lambda: False)

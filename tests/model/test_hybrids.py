@@ -29,7 +29,9 @@ def test_the_tree_pass_equals_a_pass_over_each_path(family, budget):
     assert max(errors(model, tiny.module(family), random_tree(budget), budget)) < TOLERANCE
 
 
-def test_stretches_longer_than_a_chunk_are_exact(family):
+@pytest.mark.parametrize("kernels", ["0", "1"])
+def test_stretches_longer_than_a_chunk_are_exact(family, kernels, monkeypatch):
+    monkeypatch.setenv("RAMET_KERNELS", kernels)
     stem = np.random.default_rng(0).integers(tiny.VOCAB, size=150)
     samples = [replace(s, ids=np.r_[stem, s.ids]) for s in random_tree(1, size=5)]
     assert max(errors(Model(tiny.module(family)), tiny.module(family), samples, 100)) < TOLERANCE

@@ -21,6 +21,8 @@ from ramet.model.device import Device
 from ramet.model.kernels import build
 from ramet.model.kernels.interface import AttentionShape
 from ramet.model.kernels.rows import Normalize, Rotate, SwiGLU
+from ramet.model.kernels.scan import scan
+from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
 from ramet.model.patches import matmul
 from ramet.model.softmax import Softmax
@@ -168,22 +170,35 @@ def test_a_linear_layer_in_decoding(kernels, dtype, rows, monkeypatch):
             assert (layer(states) - expected).abs().max() < 8 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite"])
-def test_the_compiled_decoder_gives_the_models_own_logits(kernels, dtype, family, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        *((family, None) for family in ("llama", "qwen2", "qwen3", "granite")),
+        ("qwen2", Lora(rank=19, alpha=5)),
+        ("llama", Lora(rank=2, alpha=4, targets=["v_proj", "down_proj"], dropout=0.5)),
+    ],
+)
+def test_the_compiled_decoder_gives_the_models_own_logits(
+    kernels, dtype, family, lora, monkeypatch
+):
     monkeypatch.setattr(build, "load", lambda dtype: kernels)
     options = {"hidden_size": 64, "intermediate_size": 96, "attention_bias": family == "granite"}
     if family == "qwen2":
         kinds = ["sliding_attention", "full_attention"]
         options |= {"use_sliding_window": True, "sliding_window": 5, "layer_types": kinds}
-    model = Model(tiny.module(family, initializer_range=0.1, **options).to(dtype))
+    module = tiny.module(family, initializer_range=0.1, **options).to(dtype)
+    plain = tiny.module(family, **options).double()
+    for each in (module, plain) if lora else ():
+        add_adapter(each, lora)
+    model = Model(module)
     if not kernels.multiplies(64, 96):
         assert dtype == torch.bfloat16 and model.decoder is None
         return
-    # After the decoder was made, as training does. Norms and biases start out trivial.
-    for weight in model.module.parameters():
-        weight.data = weight.data + 0.2 * (weight.dim() == 1) * torch.randn_like(weight)
-    plain = tiny.module(family, **options).double()
-    plain.load_state_dict(model.module.state_dict())
+    # After the decoder was made, as training does. Norms, biases and adapters start out trivial.
+    for name, weight in model.module.named_parameters():
+        is_trivial = weight.dim() == 1 or "lora_B" in name
+        weight.data = weight.data + 0.2 * is_trivial * torch.randn_like(weight)
+    plain.eval().load_state_dict(model.module.state_dict())
     monkeypatch.setattr(model, "_run", None)
 
     rows = np.random.default_rng(0).integers(tiny.VOCAB, size=(19, 9))
@@ -197,6 +212,31 @@ def test_the_compiled_decoder_gives_the_models_own_logits(kernels, dtype, family
         assert error < (1e-5 if dtype == torch.float32 else 0.04) * expected.abs().max()
         for stream, row in zip(streams, rows, strict=True):
             stream.tokens.append(int(row[at]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32], indirect=True, ids=str)
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+@pytest.mark.parametrize(("length", "keys", "width"), [(1, 1, 1), (7, 5, 19), (300, 16, 32)])
+def test_a_scan_is_the_recurrence_token_by_token(kernels, is_delta_rule, length, keys, width):
+    def formula(states, query, key, value, log_decay, beta=None):
+        outs = []
+        for t in range(length):
+            states, write = states * log_decay[:, t, :, None, None].exp(), value[:, t]
+            if beta is not None:
+                write = beta[:, t, :, None] * (write - (key[:, t, :, None] @ states)[:, :, 0])
+            states = states + key[:, t, ..., None] * write[:, :, None]
+            outs.append((query[:, t, :, None] @ states)[:, :, 0])
+        return torch.cat([torch.stack(outs, 1).flatten(), states.flatten()])
+
+    def ours(states, query, key, value, log_decay, beta=None):
+        parts = scan(kernels, states, query, key, value, log_decay, beta)
+        return torch.cat([part.flatten() for part in parts])
+
+    query, key = F.normalize(torch.randn(2, 2, length, 3, keys), dim=-1)
+    # One head forgets at once, and another hardly at all.
+    log_decay = -torch.rand(2, length, 3) * torch.tensor([0.01, 1, 200])
+    inputs = torch.randn(2, 3, keys, width), query, key, torch.randn(2, length, 3, width), log_decay
+    assert_same_with_gradients(ours, formula, *inputs, *[torch.rand(2, length, 3)] * is_delta_rule)
 
 
 def test_a_layer_that_the_compiled_decoder_gets_wrong_is_left_to_torch(caplog):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from ramet.core.errors import InputError
 from ramet.core.tree import Episode, Tree
+from ramet.data.pairs.file import USUAL_COUNT
 
 if TYPE_CHECKING:
     from ramet.config.options import Options
@@ -221,7 +222,7 @@ def make_pairs(
     /,
     out: str | Path = "pairs.csv",
     *,
-    count: int = 2000,
+    count: int = USUAL_COUNT,
     quiet: bool = False,
     **options: Any,
 ) -> dict[str, Any]:

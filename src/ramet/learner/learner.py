@@ -92,7 +92,7 @@ class Learner:
         critic = self.critic
         assert critic
         samples = [replace(sample, constraint=None) for sample in samples]
-        return self._read(critic.model, samples, lambda rows, t: critic(rows)[t.rows])
+        return self._read(critic.model, samples, lambda rows, t: critic(rows)[t.rows], reuse=True)
 
     def _policy_loss(self, terms: Terms, rows: Tensor, targets: Targets) -> Tensor:
         logits = self._logits(rows, targets)
@@ -124,9 +124,11 @@ class Learner:
                 run.backward(gradient)
 
     @torch.no_grad()
-    def _read(self, model: Model, samples: list[Sample], reader: _Reader) -> Tensor:
+    def _read(
+        self, model: Model, samples: list[Sample], reader: _Reader, reuse: bool = False
+    ) -> Tensor:
         numbers = torch.empty(sum(len(sample.logprobs) for sample in samples), device=model.device)
-        for run, chunks in self._passes(model, samples):
+        for run, chunks in self._passes(model, samples, reuse):
             for targets in chunks:
                 numbers[targets.places] = reader(run.hidden[targets.nodes], targets)
         return numbers

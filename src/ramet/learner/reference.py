@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from ramet.core.signals import uninterrupted
@@ -15,6 +16,10 @@ class Reference:
     def __init__(self, module: nn.Module) -> None:
         self._weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._others = [weight.detach().clone() for weight in self._weights]
+
+    def is_current(self) -> bool:
+        """Whether no weight has moved from it yet."""
+        return all(map(torch.equal, self._weights, self._others))
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

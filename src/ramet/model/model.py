@@ -23,6 +23,7 @@ from ramet.model.patches.matmul import FEW_ROWS, quicken_matmuls
 from ramet.model.patches.mlp import fuse_mlps
 from ramet.model.patches.norms import fuse_norms
 from ramet.model.patches.patch import Patch, without
+from ramet.model.patches.projection import fuse_adapters
 from ramet.model.patches.rotary import fuse_attention
 from ramet.model.recurrent.layers import follow_the_trie
 from ramet.model.recurrent.plan import RecurrentPlan
@@ -173,6 +174,7 @@ class Model:
         if self.hardware.is_host:
             self._patches.append(Patch("matmuls", self.module, quicken_matmuls))
             self._patches.append(Patch("embeddings", self.module, quicken_embeddings))
+            self._patches.append(Patch("adapters", self.module, fuse_adapters))
             self._patches.append(Patch("4-bit matmuls", self.module, quicken_four_bit))
 
     def _fuse(self) -> None:

@@ -151,6 +151,10 @@ class LocalLearner(Learner):
         current_logprobs: Tensor | None,
         seed: int = 0,
     ) -> Terms:
+        # Until the weights move, KL's gradient must be exactly 0, as Adam would scale any noise up.
+        reuses = self.model.activations.capacity > 0
+        if objective.kl and reuses and self.reference and self.reference.is_current():
+            self.model.activations.forget()
         add = partial(
             super().forward_backward, batch, objective, old_logprobs, current_logprobs, seed
         )

@@ -128,7 +128,7 @@ class Estimate:
         )
         if learns and reuses_activations(config, self.device):
             all_kept = self._kept_bytes(footprint) <= config.reuse_mb * 2**20
-            recalls = all_kept and shape.swiglu and not lora_of(config)
+            recalls = all_kept and shape.swiglu and config.mini_batches * config.update_epochs == 1
             footprint = replace(footprint, recalls_mlp=recalls)
         held = shape.bytes(footprint.itemsize)
         if learns and config.external:
@@ -185,11 +185,11 @@ class Estimate:
 
 def reuses_activations(config: Config, device: Device) -> bool:
     """Whether the learner reads the sampler's activations in place of computing them again."""
-    # A reference or a critic is compared with the learner's own passes, rounding and all.
-    alone = not (config.kl or config.has_critic or config.lora_dropout)
-    once = config.mini_batches * config.update_epochs == 1
-    beside_sampler = not (config.on_ray(training=True) or config.external)
-    return bool(alone and once and beside_sampler and config.reuse_mb and device.is_host)
+    # Of several updates only the first gains, but a value head's pass comes before them all.
+    has_value_head = config.has_critic and not critic_source(config)
+    pays = has_value_head or config.mini_batches * config.update_epochs == 1
+    beside_sampler = device.is_host and not (config.on_ray(training=True) or config.external)
+    return bool(pays and beside_sampler and config.reuse_mb and not config.lora_dropout)
 
 
 def _flags(options: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ from ramet.core.errors import InputError, Lost, OutOfMemory, StorageError, is_ou
 from ramet.core.signals import sigterm_as_interrupt
 from ramet.core.store import dump_tree
 from ramet.core.version import VERSION
+from ramet.data.pairs.file import USUAL_COUNT
 from ramet.runs.display import console, print_lines, printable
 
 _SOURCE = "A recipe's name, a TOML file, or a run's folder. Flags override it."
@@ -104,7 +105,7 @@ def make_pairs(arguments: list[str]) -> None:
     about = "Make pairs from a database. With --model, that model words the questions."
     parser = Parser("pairs --db DB", about)
     parser.add_argument("--out", default="pairs.csv", metavar="FILE", help="[pairs.csv]")
-    parser.add_argument("--count", type=int, default=2000, metavar="N", help="[2000]")
+    parser.add_argument("--count", type=int, default=USUAL_COUNT, metavar="N", help="[%(default)s]")
     parser.add_options(_MAKING)
     args, options = parser.read(arguments)
     db = options.pop("db", None)

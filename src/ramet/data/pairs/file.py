@@ -6,6 +6,9 @@ from pathlib import Path
 
 from ramet.core.errors import StorageError
 
+USUAL_COUNT = 2000
+"""How many pairs are made, unless the user says."""
+
 
 def write_pairs(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """The file is replaced only once the new one is whole."""

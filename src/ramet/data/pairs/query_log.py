@@ -12,6 +12,7 @@ from ramet.data.pairs.filters import Filters
 from ramet.data.pairs.profile import Profile
 from ramet.data.sql.catalog import gold_query
 from ramet.data.sql.syntax import tokens
+from ramet.data.sql.usage import table_name
 from ramet.data.tasks import read_tasks
 from ramet.data.text import open_text
 
@@ -54,9 +55,7 @@ def _statements(text: str) -> list[str]:
 def with_other_values(tree: Any, profile: Profile, rng: random.Random) -> str:
     """The query, with another of a column's values wherever it compares that column with one."""
     tree, dialect = tree.copy(), profile.database.sqlglot_dialect
-    tables = {
-        t.alias_or_name: ".".join(filter(None, (t.db, t.name))) for t in tree.find_all(exp.Table)
-    }
+    tables = {table.alias_or_name: table_name(table) for table in tree.find_all(exp.Table)}
     for test in list(tree.find_all(exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE)):
         column, value = test.this, test.expression
         if isinstance(column, exp.Column) and isinstance(value, exp.Literal):

@@ -9,13 +9,18 @@ from ramet.data.sql.database import Database
 from ramet.data.sql.normalize import resolved
 
 
+def table_name(table: exp.Table) -> str:
+    """With its schema before it, if the query gives one."""
+    return ".".join(filter(None, (table.db, table.name)))
+
+
 def columns_used(query: str, database: Database) -> dict[str, set[str]]:
     """By table. It is empty if the query cannot be parsed."""
     used: dict[str, set[str]] = {}
     with suppress(SqlglotError, RecursionError):
         tree, named = resolved(query, database), dict[str, str]()
         for table in tree.find_all(exp.Table):
-            if (name := ".".join(filter(None, (table.db, table.name)))) in database.tables:
+            if (name := table_name(table)) in database.tables:
                 used[name], named[table.alias_or_name] = set(), name
         for column in tree.find_all(exp.Column):
             if (name := named.get(column.table, "")) and not column.is_star:

@@ -6,12 +6,14 @@
 #ifdef HAS_LINEAR
 enum { Q, K, V, O, GATE, UP, DOWN, PRODUCTS };
 
-// Biases and the norms of heads may be absent. A product that is to be kept has a place in `outs`.
+// Biases, adapters and the norms of heads may be absent. A product that is to be kept has a place
+// in `outs`.
 typedef struct {
     const real *weights[PRODUCTS], *biases[PRODUCTS];
     const real *attention_norm, *mlp_norm, *q_norm, *k_norm;
     real *outs[PRODUCTS], *keys, *values;
     const Plan *plan;
+    Adapter adapters[PRODUCTS];
 } Layer;
 
 _Static_assert(sizeof(void *) == sizeof(int64_t), "a layer is given as 64-bit addresses");
@@ -31,6 +33,8 @@ static const real *apply(const Layer *l, int which, real *spare, const real *x, 
     real *out = l->outs[which] ? l->outs[which] : spare;
     linear(out, x, l->weights[which], l->plan->rows, inputs, outputs);
     if (l->biases[which]) add(out, l->biases[which], 0, 1, l->plan->rows, outputs);
+    if (l->adapters[which].a)
+        add_adapter(out, x, l->adapters + which, l->plan->rows, inputs, outputs);
     return out;
 }
 

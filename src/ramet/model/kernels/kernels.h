@@ -17,6 +17,15 @@ typedef struct {
     const float *scales, *levels;
 } FourBit;
 
+// LoRA's `a` is [rank, inputs], and its `b` [outputs, rank].
+typedef struct {
+    const real *a, *b;
+    long rank;
+    double scale;
+} Adapter;
+
+void add_adapter(real *out, const real *x, const Adapter *adapter, long rows, long inputs,
+                 long outputs);
 void unpack_part(real *out, const FourBit *weight, long first, long count);
 void attend(real *out, float *normalizers, const real *q, const real *k, const real *v,
             const Plan *plan);

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ramet.model.multimodal import text_layers
-from ramet.model.patches.matmul import linear, with_gradient
+from ramet.model.patches.projection import Projection
 from ramet.model.trie import Ids, TokenTrie
 
 KEPT = {
@@ -33,6 +33,7 @@ class Recalled:
     """Where the rows of one of the learner's passes lie in the tables."""
 
     tables: dict[nn.Module, Tensor]
+    projections: dict[nn.Module, Projection]
     rows: Tensor
     absent: Tensor
     """The rows of the pass that were not kept."""
@@ -52,25 +53,27 @@ class Activations:
     def __init__(self) -> None:
         self.capacity, self.paused = 0, False
         self._tables: dict[nn.Module, Tensor] = {}
+        self._projections: dict[nn.Module, Projection] = {}
         self._writing: slice | None = None
         self.recalled: Recalled | None = None
         self.forget()
 
     def reserve(self, module: nn.Module, size: int) -> None:
         """At most `size` bytes, which take no memory until they are written."""
-        layers = [
-            layer
+        self._projections = {
+            layer: projection
             for name, layer in text_layers(module).items()
             # An expert sees only some of the rows.
-            if type(layer) is nn.Linear
-            and name.removesuffix(".base_layer").rpartition(".")[2] in KEPT
+            if name.rpartition(".")[2] in KEPT
             and "expert" not in name
-        ]
-        token = sum(layer.out_features * layer.weight.itemsize for layer in layers)
-        self.capacity = min(size // token, 2**20) if layers else 0
-        for layer in layers:
-            layer.forward = partial(self._forward, layer, layer.forward)  # type: ignore[method-assign]
-            self._tables[layer] = layer.weight.new_empty(self.capacity, layer.out_features)
+            and (projection := Projection.of(layer))
+        }
+        weights = {layer: own.weight for layer, own in self._projections.items()}
+        token = sum(len(weight) * weight.itemsize for weight in weights.values())
+        self.capacity = min(size // token, 2**20) if token else 0
+        for layer, weight in weights.items():
+            layer.forward = partial(self._forward, layer, layer.forward)
+            self._tables[layer] = weight.new_empty(self.capacity, len(weight))
 
     def forget(self) -> None:
         """This must follow every change of the weights."""
@@ -124,24 +127,25 @@ class Activations:
             yield 0
             return
         absent = np.flatnonzero(~kept)
-        self.recalled = Recalled(self._tables, *map(torch.from_numpy, (rows[nodes] * kept, absent)))
+        places = map(torch.from_numpy, (rows[nodes] * kept, absent))
+        self.recalled = Recalled(self._tables, self._projections, *places)
         try:
             yield len(nodes) - len(absent)
         finally:
             self.recalled = None
 
-    def _forward(self, layer: nn.Linear, own: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+    def _forward(self, layer: nn.Module, own: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         if self.recalled is None:
             out = own(states)
             if (room := self.room(layer)) is not None:
                 room.copy_(out.view(room.shape))
             return out
-        return with_gradient(partial(self._recall, layer), states, layer.weight, layer.bias)
+        return self._projections[layer].differentiable(partial(self._recall, layer), states)
 
-    def _recall(self, layer: nn.Linear, states: Tensor, *weights: Tensor) -> Tensor:
+    def _recall(self, layer: nn.Module, states: Tensor) -> Tensor:
         assert self.recalled
-        out = states.new_empty((*states.shape[:-1], layer.out_features))
-        self.recalled.output(
-            layer, linear(self.recalled.missing(states), *weights), out.flatten(0, -2)
-        )
+        projection = self._projections[layer]
+        out = states.new_empty((*states.shape[:-1], len(projection.weight)))
+        missing = projection.output(self.recalled.missing(states))
+        self.recalled.output(layer, missing, out.flatten(0, -2))
         return out

@@ -1,6 +1,7 @@
 """All layers of a model of the Llama kind in one call of `kernels/decoder.c`, for the sampler."""
 
 import ctypes
+import struct
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,13 +16,15 @@ from ramet.model.patches.activations import Activations
 from ramet.model.patches.mlp import swiglu_parts
 from ramet.model.patches.norms import epsilon_of
 from ramet.model.patches.probes import Mixer, agree, noise, with_parts
+from ramet.model.patches.projection import Projection
 from ramet.model.patches.rotary import layout_of
 
 _PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 
 
 class _Layer(NamedTuple):
-    projections: list[Any]
+    modules: list[nn.Module]
+    projections: list[Projection]
     weights: list[Tensor | None]
     """In the order of the kernel's `Layer`."""
     window: int | None
@@ -32,18 +35,18 @@ class _Layer(NamedTuple):
 class Decoder:
     def __init__(self, base: Any, layers: list[_Layer], kernels: Kernels) -> None:
         self._base, self._kernels = base, kernels
-        self._projections, self._weights, self._windows, _ = zip(*layers, strict=True)
+        self._modules, self._projections, self._weights, self._windows, _ = zip(
+            *layers, strict=True
+        )
         (q, k, *_, down), dim = layers[0].projections, base.layers[0].self_attn.head_dim
         self._scale, eps, factor, *_ = layers[0].shared
-        self._heads, self._key = (
-            q.out_features // dim,
-            k.weight.new_empty(0, k.out_features // dim, dim),
-        )
-        self._numbers = down.out_features, down.in_features, eps, factor
+        self._heads = len(q.weight) // dim
+        self._key = k.weight.new_empty(0, len(k.weight) // dim, dim)
+        self._numbers = *down.weight.shape, eps, factor
 
     @classmethod
     def of(cls, base: Any) -> "Decoder | None":
-        """None for another kind of model, one with an adapter, or sizes that the kernels refuse."""
+        """None for another kind of model or of adapter, or for sizes that the kernels refuse."""
         if base._modules.keys() != {"embed_tokens", "layers", "norm", "rotary_emb"}:
             return None
         turned = getattr(base.rotary_emb, "inv_freq", ())
@@ -55,12 +58,8 @@ class Decoder:
         kernels, weights = kernels_for(*base.parameters()), base.parameters()
         if not (kernels and all(weight.is_contiguous() for weight in weights)):
             return None
-        plain = all(
-            type(p) is nn.Linear and kernels.multiplies(p.in_features, p.out_features)
-            for layer in layers
-            for p in layer.projections
-        )
-        return cls(base, layers, kernels) if plain else None
+        fit = all(kernels.multiplies(*p.weight.shape[::-1]) for p in layers[0].projections)
+        return cls(base, layers, kernels) if fit else None
 
     def run(self, ids: Tensor, positions: Tensor, plan: TreePlan, kept: Activations) -> Tensor:
         """What the model's own base gives for [1, rows] of ids, as [rows, width].
@@ -83,12 +82,22 @@ class Decoder:
         }
         addresses: list[int] = []
         for n, weights in enumerate(self._weights):
-            tensors = (*weights, *map(kept.room, self._projections[n]), *caches[n])
+            tensors = (*weights, *map(kept.room, self._modules[n]), *caches[n])
             addresses += [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
             addresses.append(ctypes.addressof(plans[self._windows[n]]))
+            for projection in self._projections[n]:
+                addresses += _adapter(projection)
         layers = torch.tensor(addresses, dtype=torch.int64)
         self._kernels("decode", states, layers, len(caches), *angles, plan.slots, *self._numbers)
         return base.norm(states)[0]
+
+
+def _adapter(projection: Projection) -> tuple[int, ...]:
+    """The kernel's `Adapter`, as 64-bit words."""
+    *_, a, b, scale = projection
+    if a is None or b is None:
+        return 0, 0, 0, 0
+    return a.data_ptr(), b.data_ptr(), len(a), *struct.unpack("q", struct.pack("d", scale))
 
 
 def _described(layer: Any) -> _Layer | None:
@@ -99,17 +108,18 @@ def _described(layer: Any) -> _Layer | None:
     factor = float(getattr(layer, "residual_multiplier", 1))
     if not (layout and mlp and _is_pre_norm(layer, factor)):
         return None
-    projections = [getattr(layer.self_attn, name) for name in layout.projections]
-    projections += [getattr(layer.mlp, name) for name in mlp]
+    modules = [getattr(layer.self_attn, name) for name in layout.projections]
+    modules += [getattr(layer.mlp, name) for name in mlp]
+    projections = [own for module in modules if (own := Projection.of(module, learning=False))]
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [getattr(layer.self_attn, name) for name in layout.norms]
     eps, *others = set(map(epsilon_of, norms))
-    if eps is None or others:
+    if eps is None or others or len(projections) < len(modules):
         return None
     weights = [*(p.weight for p in projections), *(p.bias for p in projections)]
     weights += [norm.weight for norm in norms] + [None] * (4 - len(norms))
     shared = layout.scale, eps, factor, *(p.weight.shape for p in projections)
-    return _Layer(projections, weights, layout.window or None, shared)
+    return _Layer(modules, projections, weights, layout.window or None, shared)
 
 
 def _is_pre_norm(layer: nn.Module, factor: float) -> bool:

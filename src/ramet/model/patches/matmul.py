@@ -6,7 +6,6 @@ matmuls go to `kernels/product.c` under AVX2, and otherwise to oneDNN.
 """
 
 import ctypes
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -33,21 +32,28 @@ def quicken_matmuls(module: nn.Module) -> None:
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest means on this processor."""
     if states.dtype == weight.dtype == torch.float32 and states.numel():
-        return with_gradient(_float32_linear, states, weight, bias)
+        multiply = _Matmul.apply if torch.is_grad_enabled() else _float32_linear
+        return multiply(states, weight, bias)
     return F.linear(states, weight, bias)
 
 
-def with_gradient(
-    product: Callable[..., Tensor], states: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """`product` gives what `F.linear` would, by any means."""
-    if torch.is_grad_enabled():
-        return _Matmul.apply(product, states, weight, bias)
-    return product(states, weight, bias)
+def add_linear(total: Tensor, states: Tensor, weight: Tensor) -> Tensor:
+    """`total += states @ weight.T`, for matrices and with no graph."""
+    if total.is_contiguous() and (kernels := _own_kernels(total, states, weight)):
+        if total.numel():
+            _multiply(kernels, total, states, weight, add=True)
+        return total
+    if total.dtype == torch.float32 and _onednn_pays():
+        return total.add_(linear(states, weight))
+    return torch.addmm(total, states, weight.T, out=total)
 
 
 def _forward(layer: nn.Linear, states: Tensor) -> Tensor:
-    weight, bias = layer.weight, layer.bias
+    return project(states, layer.weight, layer.bias)
+
+
+def project(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, which for the few rows of a decoding step has a kernel of its own."""
     # Only the sampler runs under inference mode.
     kernels = torch.is_inference_mode_enabled() and kernels_for(states, weight)
     if kernels and weight.is_contiguous():
@@ -62,20 +68,17 @@ def _forward(layer: nn.Linear, states: Tensor) -> Tensor:
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, product: Callable[..., Tensor], states: Tensor, weight: Tensor, bias: Any
-    ) -> Tensor:
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any) -> Tensor:
         # A frozen weight, as under LoRA, needs no record of its input.
-        ctx.save_for_backward(states if ctx.needs_input_grad[2] else None, weight)
+        ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
         ctx.weight = weight
-        return product(states, weight, bias)
+        return _float32_linear(states, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight), (_, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+        (states, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
         return (
-            None,
             linear(gradient, weight.T) if wanted[0] else None,
             weight_gradient(ctx.weight, rows, states.reshape(len(rows), -1)) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
@@ -84,15 +87,11 @@ class _Matmul(torch.autograd.Function):
 
 def weight_gradient(weight: Tensor, gradient: Tensor, states: Tensor) -> Tensor | None:
     """What autograd is to add to the weight's gradient; or None, if that has been done here."""
+    if not weight.is_leaf or weight.grad is None:
+        return linear(gradient.T, states.T)
     # Made apart and then added, it would cross the memory three more times.
-    if weight.is_leaf and (total := weight.grad) is not None:
-        if total.is_contiguous() and (kernels := _own_kernels(total, gradient, states)):
-            _multiply(kernels, total, gradient.T, states.T, add=True)
-            return None
-        if not _onednn_pays():
-            total.addmm_(gradient.T, states)
-            return None
-    return linear(gradient.T, states.T)
+    add_linear(weight.grad, gradient.T, states.T)
+    return None
 
 
 def _float32_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -15,7 +15,6 @@ from ramet.model.device import kernels_for
 from ramet.model.kernels.interface import Kernels
 from ramet.model.kernels.rows import SwiGLU
 from ramet.model.patches.activations import Activations, Recalled
-from ramet.model.patches.matmul import linear, weight_gradient
 from ramet.model.patches.probes import Mixer, agree, is_projection, noise, with_parts
 
 
@@ -43,9 +42,9 @@ def swiglu_parts(layer: nn.Module) -> tuple[str, ...] | None:
 def _mlp(layer: Any, names: tuple[str, ...], kept: Activations, states: Tensor) -> Tensor:
     parts = tuple(getattr(layer, name) for name in names)
     recalled = kept.recalled
-    plain = recalled and all(part in recalled.tables and part.bias is None for part in parts)
-    if plain and (kernels := kernels_for(states)):
-        return _KeptMLP.apply(kernels, recalled, parts, states, *(part.weight for part in parts))
+    if recalled and set(parts) <= recalled.tables.keys() and (kernels := kernels_for(states)):
+        weights = (weight for part in parts for weight in recalled.projections[part].tensors)
+        return _KeptMLP.apply(kernels, recalled, parts, states, *weights)
     gate, up = parts[0](states), parts[1](states)
     kernels = kernels_for(gate, up, kernel="swiglu")
     return parts[2](SwiGLU.run(kernels, gate, up) if kernels else F.silu(gate) * up)
@@ -61,27 +60,24 @@ class _KeptMLP(torch.autograd.Function):
         recalled: Recalled,
         parts: tuple[nn.Module, ...],
         states: Tensor,
-        *weights: Tensor,
+        *weights: Tensor | None,
     ) -> Tensor:
-        ctx.kernels, ctx.recalled, ctx.parts, ctx.weights = kernels, recalled, parts, weights
+        ctx.kernels, ctx.recalled, ctx.parts = kernels, recalled, parts
+        gate, up, down = map(recalled.projections.__getitem__, parts)
         missing = recalled.missing(states)
-        wide = linear(missing, weights[0]), linear(missing, weights[1])
+        wide = gate.output(missing), up.output(missing)
         ctx.save_for_backward(states, *wide)
-        down = linear(SwiGLU.run(kernels, *wide), weights[2])
-        return recalled.output(parts[2], down).view_as(states)
+        return recalled.output(parts[2], down.output(SwiGLU.run(kernels, *wide))).view_as(states)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (states, *wide), weights = ctx.saved_tensors, ctx.weights
-        gate, up = (own.requires_grad_() for own in map(ctx.recalled.output, ctx.parts, wide))
+        states, *missing = ctx.saved_tensors
+        gate, up, down = map(ctx.recalled.projections.get, ctx.parts)
+        wide = [own.requires_grad_() for own in map(ctx.recalled.output, ctx.parts, missing)]
         with torch.enable_grad():
-            gated = SwiGLU.run(ctx.kernels, gate, up)
-        rows, after = states.flatten(0, -2), gradient.flatten(0, -2)
-        at_gate, at_up = torch.autograd.grad(gated, (gate, up), linear(after, weights[2].T))
-        before = linear(at_gate, weights[0].T).add_(linear(at_up, weights[1].T))
-        factors = (at_gate, rows), (at_up, rows), (after, gated.detach())
-        changes = [
-            weight_gradient(weight, *own) if weight.requires_grad else None
-            for weight, own in zip(weights, factors, strict=True)
-        ]
-        return None, None, None, before.view_as(states), *changes
+            gated = SwiGLU.run(ctx.kernels, *wide)
+        at_gated, of_down = down.backward(gated.detach(), gradient.flatten(0, -2))
+        at_gate, at_up = torch.autograd.grad(gated, wide, at_gated)
+        before, of_gate = gate.backward(states.flatten(0, -2), at_gate)
+        before, of_up = up.backward(states.flatten(0, -2), at_up, before)
+        return None, None, None, before.view_as(states), *of_gate, *of_up, *of_down

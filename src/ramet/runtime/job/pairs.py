@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ramet.core.errors import InputError
 from ramet.core.task import MADE_BY, MAKER, Task
-from ramet.data.pairs.file import write_pairs
+from ramet.data.pairs.file import USUAL_COUNT, write_pairs
 from ramet.data.sql.catalog import gold_query
 from ramet.rollout.episode_spec import EpisodeSpec
 from ramet.runs.display import Display
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-USUAL_COUNT = 2000
 HEADER = ("question", "query", MADE_BY)
 _SHARED_FROM, _GOLDS_READ = 0.03, 1000
 """A table is shared if this share of the gold queries use it."""

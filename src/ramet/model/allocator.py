@@ -4,9 +4,11 @@ import ctypes
 import gc
 import platform
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MADV_PAGEOUT = 21
 _LARGE_FILE = 2**26
 LARGE_MODELS: "weakref.WeakSet[object]" = weakref.WeakSet()
@@ -19,10 +21,26 @@ def keep_freed_memory() -> None:
     takes a quarter of a step on a CPU.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def large_blocks_apart() -> Iterator[None]:
+    """Inside, each large block is mapped by itself. Afterwards, freed memory is kept.
+
+    Blocks that stay, made in turn with larger ones that go, would leave the heap full of holes.
+    Later passes would touch them all, and so hold several times the memory that they use.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**18)
+    try:
+        yield
+    finally:
+        keep_freed_memory()
 
 
 def return_freed_memory() -> None:

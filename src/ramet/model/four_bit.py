@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from ramet.core.errors import require
-from ramet.model.allocator import mapped_files, page_out, return_freed_memory
+from ramet.model.allocator import large_blocks_apart, mapped_files, page_out, return_freed_memory
 
 QUANTIZATION = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 """The arguments of `BitsAndBytesConfig` that give the base of `--load-in-4bit`."""
@@ -28,11 +28,11 @@ def quantized(load: Callable[..., Any]) -> Any:
     settings, others = BitsAndBytesConfig(**QUANTIZATION), mapped_files()
 
     def after_each_weight(*_: object) -> None:
-        # Packing one takes several times its size for a moment, each time elsewhere in the heap.
+        # Packing one takes several times its size for a moment, and reads its part of the file.
         return_freed_memory()
         page_out(mapped_files() - others)
 
-    with register_module_parameter_registration_hook(after_each_weight):
+    with large_blocks_apart(), register_module_parameter_registration_hook(after_each_weight):
         return load(quantization_config=settings, dtype="auto", device_map={"": "cpu"})
 
 

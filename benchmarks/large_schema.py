@@ -5,6 +5,7 @@
 Each database is hidden among the tables of others, whose names do not clash with its own. It is
 tried with no pairs, and then on half of its questions with the other half as training pairs.
 With `--epochs`, a model also learns from that half, on the database alone and on the hidden one.
+With `--model`, one that was trained on other databases is asked all the questions in both ways.
 """
 
 import argparse
@@ -92,13 +93,16 @@ def main() -> None:
     add("--among", type=Path, required=True, help="a folder of other databases")
     add("--databases", nargs="+", help="by default, all that have questions")
     add("--tables", type=int, default=300)
-    add("--epochs", type=int, help="to train for, and then compare success")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--epochs", type=int, help="to train for, and then compare success")
+    ways.add_argument("--model", help="such as a run of the spider recipe's model/")
     given = parser.parse_args()
     rows = json.loads(given.questions.read_text("utf-8"))
     others = [
         p for p in sorted(given.among.glob("*/*.sqlite")) if p.stat().st_size < _LARGEST_BYTES
     ]
-    alone, with_pairs, solved = [], [], Counter()
+    alone, with_pairs, solved, asked = [], [], Counter(), Counter()
+    compares = given.epochs or given.model
     for name in given.databases or sorted({row["db_id"] for row in rows}):
         if not (file := given.questions.parent / "database" / name / f"{name}.sqlite").exists():
             continue
@@ -109,15 +113,20 @@ def main() -> None:
             job, half = Job.load("sql", {"db": db}), len(own) // 2
             sharing = with_shared_tables(job, job.episode_spec(), read_tasks(own[:half]))
             first, second = shown(job, own), shown(sharing, own[half:])
-            for kind, path in {"alone": file, "hidden": db}.items() if given.epochs else ():
-                found = success(path, own[:half], own[half:], given.epochs, Path(folder, kind))
+            for kind, path in {"alone": file, "hidden": db}.items() if compares else ():
+                if given.model:
+                    options = {"model": given.model, "out": Path(folder, kind), "quiet": True}
+                    found = ramet.evaluate("sql", db=path, data=own, **options)
+                else:
+                    found = success(path, own[:half], own[half:], given.epochs, Path(folder, kind))
                 print(f"{name:<30} {kind}: success {with_interval(found)}", flush=True)
                 solved[kind] += round(found["success"] * found["episodes"])
+                asked[kind] += found["episodes"]
         alone, with_pairs = alone + first, with_pairs + second
         print(f"{name:<30} no pairs {line(first)}; with pairs {line(second)}", flush=True)
     print(f"{'all':<30} no pairs {line(alone)}; with pairs {line(with_pairs)}")
     for kind, count in solved.items():
-        print(f"{'all':<30} {kind}: {count} of {len(with_pairs)}, {count / len(with_pairs):.1%}")
+        print(f"{'all':<30} {kind}: {count} of {asked[kind]}, {count / asked[kind]:.1%}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 
 import numpy as np
+import peft
 import pytest
 import tiny
 import torch
@@ -108,6 +109,22 @@ def test_in_bfloat16_every_pass_reaches_the_float32_masters():
     expected = naive(tiny.module().bfloat16().float(), batch)
     for ours, theirs in zip(optimizer.gradients(), expected, strict=True):
         assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+@pytest.mark.parametrize(
+    "variant", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}]
+)
+def test_an_adapter_is_fused_only_if_it_is_plain_lora_and_is_exact_either_way(variant):
+    def make():
+        settings = peft.LoraConfig(r=4, target_modules="all-linear", **variant)
+        peft.get_peft_model(module := tiny.module(attention_bias=True, mlp_bias=True), settings)
+        for weight in (w for name, w in module.named_parameters() if "lora_B" in name):
+            torch.nn.init.normal_(weight, std=0.1)
+        return module.eval()
+
+    model, batch = sampled(make())
+    assert (model.activations.capacity > 0) == (variant.keys() <= {"use_rslora"})
+    assert error(model, batch, make(), micro_batch_tokens=40) < 1e-4
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -1,5 +1,7 @@
 """LoRA over a 4-bit base, against bitsandbytes' own layers."""
 
+import mmap
+import platform
 import re
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from files import read_rows
 from saving import IDS, assert_apart, assert_same, logits
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from ramet.model.allocator import mapped_files, page_out
 from ramet.model.four_bit import packed_layers, unpacked
 from ramet.model.load import load_model, load_weights
 from ramet.model.lora import Lora
@@ -48,6 +51,19 @@ def test_the_kernels_multiply_by_the_weights_that_bitsandbytes_unpacks(base, row
         with torch.inference_mode():
             close = 1e-5 if dtype == "float32" else 2e-2
             torch.testing.assert_close(layer(states).double(), expected, atol=close, rtol=close)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it does nothing elsewhere")
+def test_paging_out_a_checkpoint_loses_neither_what_it_holds_nor_what_was_changed(tmp_path):
+    size, before = 2**27, mapped_files()
+    with (tmp_path / "weights").open("w+b") as file:
+        file.write(b"stored")
+        file.truncate(size)
+        with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY) as mapped:
+            mapped[-7:] = b"changed"
+            assert [length for _, length in mapped_files() - before] == [size]
+            page_out(mapped_files() - before)
+            assert (mapped[:6], mapped[-7:]) == (b"stored", b"changed")
 
 
 def test_the_gradient_is_that_of_plain_weights_with_the_same_values(base):

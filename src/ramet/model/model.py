@@ -34,6 +34,9 @@ from ramet.model.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+_NO_KERNELS = ("embeddings", "adapters")
+"""The patches that only arrange other operators."""
+
 
 class Model:
     """`shares_prefixes` says whether the tree pass is exact for this model.
@@ -94,7 +97,7 @@ class Model:
         if not self.hardware.kernels(self.dtype):
             return f"{said}, in torch's own operators."
         parts = ["attention"] * self.attends_in_kernels
-        parts += [patch.name for patch in self._patches if patch.on and len(patch)]
+        parts += [p.name for p in self._patches if p.on and len(p) and p.name not in _NO_KERNELS]
         parts += ["whole decoding steps"] * bool(self.decoder)
         return f"{said}. Kernels agree with it on: {', '.join(parts) or 'no layer'}."
 

@@ -52,6 +52,25 @@ def test_a_question_gets_its_tables_by_names_values_and_keys(large, question, ne
     assert len(shown.text) <= 300
 
 
+@pytest.mark.parametrize(
+    "question",
+    [
+        "List the pets in alphabetical order.",
+        "Count the number of pets.",
+        "What are the names of the pets?",
+        "Which pet has the highest weight, and who is its owner?",
+    ],
+)
+def test_a_word_that_another_table_has_by_chance_does_not_bring_it_in(large, question):
+    with closing(sqlite3.connect(large)) as connection:
+        connection.executescript(
+            "CREATE TABLE orders (id); CREATE TABLE parcels (weight, owner);"
+            "CREATE TABLE songs (title); INSERT INTO songs VALUES ('Numbers'), ('Name');"
+        )
+    shown = context(large).shown(question).columns
+    assert "pets" in shown and not shown.keys() & {"orders", "parcels", "songs"}
+
+
 def test_a_wide_table_keeps_its_key_and_the_columns_that_are_named(large):
     columns = context(large).shown("What is the highest humidity?").columns["readings"]
     assert {"id", "humidity"} < set(columns) and len(columns) < 50

@@ -12,13 +12,15 @@ from ramet.data.sql.values import FUNCTION_WORDS, Mentions
 _TABLE, _COLUMN, _NOTE, _VALUE = 2.5, 1.0, 0.5, 1.5
 """What a word counts, by where it is found."""
 _A_JOIN_AWAY, _JOINS = 0.7, 2
-_LEAST_SHARE = 0.45
-"""Of the best table's score."""
+_LEAST_SHARE, _LEAST_SHARE_APART = 0.45, 0.7
+"""Of the best table's score: for any table, and for one that joins none of the likeliest."""
 _SHARED_SUFFICE = 0.6
 _OF_ANY_QUESTION = """show list find give return display tell count number average total sum maximum
 minimum largest smallest highest lowest greatest least fewest top different distinct each every
 there those these does from also along both either only been being ascending descending
 alphabetical sorted corresponding whose common such some above below between after before less"""
+_SORTING = re.compile(r"(?i)\b(?:in(?: \w+){0,3} order|order(?:ed)? by|\w+(?:ical|ending) order)\b")
+"""These say nothing of a table of orders."""
 
 
 class Linker:
@@ -45,18 +47,23 @@ class Linker:
 
         If the `shared` tables answer it about as well as any, only those near them are named.
         """
-        matches = [self._holders(term) for term in sorted(_terms(question) - _IGNORED)]
-        matches += [{table: _VALUE for table, _ in places} for places in mentions.values()]
+        terms = _terms(_SORTING.sub(" ", question[:10_000])) - _IGNORED
+        matches = [self._holders(term) for term in sorted(terms)]
+        for value, places in mentions.items():
+            holders = {table: _VALUE for table, _ in places}
+            matches.append({} if self._is_there_by_chance(value, len(holders)) else holders)
         scores = dict.fromkeys(self._schema.tables, 0.0)
         for weights in filter(None, matches):
             rarity = math.log(1 + len(scores) / len(weights))
             for table, weight in self._spread(weights).items():
                 scores[table] += rarity * weight
         best = max(scores.values())
-        if shared and max(scores[table] for table in shared) >= _SHARED_SUFFICE * best:
-            near = self._spread(dict.fromkeys(shared, 1.0))
-            scores = {table: score for table, score in scores.items() if table in near}
-            best = max(scores.values())
+        # A small model mixes up tables that are alike, so a weak match far from these only harms.
+        likeliest = [t for t, score in scores.items() if score >= _LEAST_SHARE_APART * best]
+        suffice = shared and max(scores[table] for table in shared) >= _SHARED_SUFFICE * best
+        near = self._spread(dict.fromkeys(shared if suffice else likeliest, 1.0))
+        scores = {table: score for table, score in scores.items() if table in near}
+        best = max(scores.values())
         ranked = sorted(scores, key=lambda table: -scores[table])
         return [table for table in ranked if scores[table] >= _LEAST_SHARE * best]
 
@@ -74,6 +81,12 @@ class Linker:
 
         columns = self._schema.tables[table].columns
         return [c.name for c in sorted(columns, key=lambda c: -need(c.name, bool(c.key)))]
+
+    def _is_there_by_chance(self, value: str, tables: int) -> bool:
+        """Whether it is a word of any question, or one that more tables use as a name."""
+        terms = _terms(value)
+        is_a_name = len(terms) == 1 and len(self._weights.get(min(terms), ())) > tables
+        return is_a_name or (bool(terms) and terms <= _IGNORED)
 
     def _add(self, table: str, terms: Iterable[str], weight: float) -> None:
         for term in terms:

@@ -58,13 +58,13 @@ def test_a_question_gets_its_tables_by_names_values_and_keys(large, question, ne
         "List the pets in alphabetical order.",
         "Count the number of pets.",
         "What are the names of the pets?",
-        "Which pet has the highest weight, and who is its owner?",
+        "What kind and weight has each pet?",
     ],
 )
 def test_a_word_that_another_table_has_by_chance_does_not_bring_it_in(large, question):
     with closing(sqlite3.connect(large)) as connection:
         connection.executescript(
-            "CREATE TABLE orders (id); CREATE TABLE parcels (weight, owner);"
+            "CREATE TABLE orders (id); CREATE TABLE parcels (pet, kind, weight);"
             "CREATE TABLE songs (title); INSERT INTO songs VALUES ('Numbers'), ('Name');"
         )
     shown = context(large).shown(question).columns

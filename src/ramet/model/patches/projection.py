@@ -34,7 +34,7 @@ class Projection(NamedTuple):
         (name,) = layer.lora_A
         a, b, drops = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
         plain = b.bias is None and a.weight.dtype == b.weight.dtype == base.weight.dtype
-        if not plain or (learning and getattr(drops, "p", 0)) or not _is_lora(layer, name):
+        if not plain or (learning and type(drops) is not nn.Identity) or not _is_lora(layer, name):
             return None
         return cls(base.weight, base.bias, a.weight, b.weight, float(layer.scaling[name]))
 

@@ -121,6 +121,9 @@ class ShardedReference(Reference):
         self._rows = [_rows(weight) for weight in module.parameters() if weight.requires_grad]
         self._others = [rows.clone() for rows in self._rows]
 
+    def is_current(self) -> bool:
+        return all(map(torch.equal, self._rows, self._others))
+
     @contextmanager
     def in_place(self) -> Iterator[None]:
         self._swap()

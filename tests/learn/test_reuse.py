@@ -101,6 +101,29 @@ def test_it_is_exact_through_either_library(onednn, monkeypatch):
     assert error(model, batch, tiny.module(), micro_batch_tokens=40) < 1e-4
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize(
+    ("dtype", "onednn"), [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)]
+)
+def test_an_adapter_reaches_the_optimizer_through_either_library(dtype, onednn, monkeypatch):
+    def make():
+        add_adapter(module := tiny.module(), Lora(2, 4))
+        for weight in (w for name, w in module.named_parameters() if "lora_B" in name):
+            torch.nn.init.normal_(weight, std=0.1)
+        return module.eval().to(dtype)
+
+    monkeypatch.setattr("ramet.model.patches.matmul._on_amd", lambda: False)
+    monkeypatch.setattr("ramet.model.patches.matmul._onednn_pays", lambda: onednn)
+    model, batch = sampled(make())
+    optimizer = Optimizer({"policy": (model.module, 0.0)})
+    Learner(model, micro_batch_tokens=40).backward(batch, Objective())
+    ours, theirs = (
+        torch.cat([part.flatten() for part in parts])
+        for parts in (optimizer.gradients(), naive(make().float(), batch))
+    )
+    assert (ours - theirs).norm() < (1e-4 if dtype == torch.float32 else 0.1) * theirs.norm()
+
+
 def test_in_bfloat16_every_pass_reaches_the_float32_masters():
     model, batch = sampled(tiny.module().bfloat16())
     optimizer = Optimizer({"policy": (model.module, 0.0)})

@@ -31,6 +31,21 @@ class Stopwatch(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
+def common_settings(args: argparse.Namespace, out: str) -> dict:
+    """Those that every timed trainer of TRL's has."""
+    return {
+        "output_dir": out,
+        "model_init_kwargs": {"dtype": args.dtype, "attn_implementation": args.attention},
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": args.dtype == "bfloat16",
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def run(args: argparse.Namespace, work: workload.Workload) -> dict:
     shape, stopwatch = work.shape, Stopwatch()
     method, adapter = workload.METHODS[args.method], None
@@ -45,12 +60,7 @@ def run(args: argparse.Namespace, work: workload.Workload) -> dict:
 
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
-            output_dir=out,
-            model_init_kwargs={"dtype": args.dtype, "attn_implementation": args.attention},
-            use_cpu=not torch.cuda.is_available(),
-            bf16=args.dtype == "bfloat16",
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
+            **common_settings(args, out),
             per_device_train_batch_size=args.micro_batch,
             gradient_accumulation_steps=len(work.prompts) // args.micro_batch,
             num_generations=shape.samples,
@@ -67,9 +77,6 @@ def run(args: argparse.Namespace, work: workload.Workload) -> dict:
             learning_rate=workload.LEARNING_RATE,
             max_steps=args.steps,
             shuffle_dataset=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
         )
         GRPOTrainer(
             model=work.model,

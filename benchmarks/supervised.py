@@ -53,9 +53,8 @@ def time_ramet(args: argparse.Namespace) -> list[float]:
 
 
 def time_trl(args: argparse.Namespace) -> list[float]:
-    import torch
     from datasets import Dataset
-    from run_trl import Stopwatch
+    from run_trl import Stopwatch, common_settings
     from trl import SFTConfig, SFTTrainer
 
     batches, stopwatch, (size,) = (
@@ -71,20 +70,12 @@ def time_trl(args: argparse.Namespace) -> list[float]:
     ]
     with tempfile.TemporaryDirectory() as out:
         config = SFTConfig(
-            output_dir=out,
-            model_init_kwargs={"dtype": args.dtype, "attn_implementation": args.attention},
-            use_cpu=not torch.cuda.is_available(),
-            bf16=args.dtype == "bfloat16",
-            gradient_checkpointing=False,
-            optim="adamw_torch_fused",
+            **common_settings(args, out),
             per_device_train_batch_size=size,
             gradient_accumulation_steps=len(batches[0]) // size,
             train_sampling_strategy="sequential",
             max_length=None,
             max_steps=len(batches),
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
         )
         dataset = Dataset.from_list(rows)
         SFTTrainer(workload.MODEL, config, train_dataset=dataset, callbacks=[stopwatch]).train()

@@ -169,7 +169,7 @@ def _c_type(parameter: str) -> Any:
 
 
 def _argument(value: Any) -> Any:
-    if isinstance(value, int | float | ctypes.c_void_p):
+    if value is None or isinstance(value, int | float | ctypes.c_void_p):
         return value
     if isinstance(value, ctypes.Structure):
         return ctypes.byref(value)

@@ -1,6 +1,5 @@
 """The kernel that runs a recurrent layer along stretches of tokens, with its gradient."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -29,7 +28,7 @@ class _Scan(torch.autograd.Function):
         first, query, key, value, log_decay, beta = inputs
         out, lacks, last = torch.empty_like(value), torch.empty_like(value), first.clone()
         ctx.kernels, ctx.sizes, decay = kernels, (*key.shape, value.shape[-1]), log_decay.exp()
-        kernels("scan", out, lacks, last, query, key, value, decay, _or_null(beta), *ctx.sizes)
+        kernels("scan", out, lacks, last, query, key, value, decay, beta, *ctx.sizes)
         ctx.save_for_backward(first, lacks, query, key, value, decay, beta)
         return out, last
 
@@ -39,7 +38,7 @@ class _Scan(torch.autograd.Function):
         at_query, at_key, at_value, at_beta = map(torch.empty_like, (query, key, value, decay))
         at_first = at_last.clone(memory_format=torch.contiguous_format)
         results = at_query, at_key, at_value, at_beta, at_first
-        known = at_out.contiguous(), first, lacks, query, key, decay, _or_null(beta)
+        known = at_out.contiguous(), first, lacks, query, key, decay, beta
         ctx.kernels("scan_back", *results, *known, *ctx.sizes)
         # The gradient of a log-decay is the product of the state before it with that state's
         # gradient. From token to token, that product gains the value's part and loses the query's.
@@ -57,7 +56,3 @@ class _Scan(torch.autograd.Function):
             at_decay,
             None if beta is None else at_beta,
         )
-
-
-def _or_null(tensor: Tensor | None) -> Any:
-    return ctypes.c_void_p() if tensor is None else tensor

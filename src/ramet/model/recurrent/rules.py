@@ -4,7 +4,6 @@ Both keep a matrix of [keys, values] for each head, so they share the step for a
 the CPU's kernel for a stretch. Without that kernel, a stretch goes through the model's own scan.
 """
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -99,7 +98,7 @@ def step(
     if kernels := kernels_for(table, value, kernel="recur"):
         out = value.new_empty(len(rows), heads, width)
         inputs = [x.contiguous() for x in (query, key, value, decay)]
-        strengths = ctypes.c_void_p() if beta is None else beta.contiguous()
+        strengths = None if beta is None else beta.contiguous()
         kernels("recur", out, table, rows, *inputs, strengths, len(rows), heads, keys, width)
         return out
     states = table.index_select(0, rows).mul_(decay[..., None, None])

@@ -30,7 +30,8 @@ _LARGEST_BYTES = 2**22
 _TABLES = "SELECT name, sql FROM {}.sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
 
 
-def hide(database: Path, others: list[Path], tables: int, out: Path) -> None:
+def join(database: Path, others: list[Path], out: Path, tables: int | None = None) -> None:
+    """Copy the database, and add the others' tables: all, or until it has that many."""
     shutil.copyfile(database, out)
     with closing(_connect(out)) as own:
         hidden = {name.lower() for name, _ in own.execute(_TABLES.format("main"))}
@@ -50,9 +51,10 @@ def hide(database: Path, others: list[Path], tables: int, out: Path) -> None:
                 own.execute(f'INSERT OR IGNORE INTO main."{name}" SELECT * FROM other."{name}"')
                 taken.add(name.lower())
             own.execute("DETACH other")
-            if len(taken) >= tables:
+            if tables and len(taken) >= tables:
                 return
-    raise SystemExit(f"there are too few other tables for {database}")
+    if tables:
+        raise SystemExit(f"there are too few other tables for {database}")
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -109,7 +111,7 @@ def main() -> None:
         rng, own = random.Random(name), [row for row in rows if row["db_id"] == name]
         rng.shuffle(own)
         with tempfile.TemporaryDirectory() as folder:
-            hide(file, rng.sample(others, len(others)), given.tables, db := Path(folder, "db"))
+            join(file, rng.sample(others, len(others)), db := Path(folder, "db"), given.tables)
             job, half = Job.load("sql", {"db": db}), len(own) // 2
             sharing = with_shared_tables(job, job.episode_spec(), read_tasks(own[:half]))
             first, second = shown(job, own), shown(sharing, own[half:])

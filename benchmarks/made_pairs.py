@@ -4,6 +4,7 @@
 
 Each run is `ramet train sql --db DB`. With `--real N`, it also has N of the database's own pairs.
 All runs on a database are judged on the questions that none of them trained on.
+A name such as `world_1+car_1` joins databases into one file, which then has all their pairs.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import random
 import statistics
 import time
 from pathlib import Path
+
+from large_schema import join
 
 import ramet
 from ramet.runs.display import with_interval
@@ -36,8 +39,12 @@ def main() -> None:
     options = {name: value for name, value in options.items() if value is not None}
     shares: dict[int, list[float]] = {count: [] for count in given.real}
     for name in given.databases:
-        db = given.questions.parent / "database" / name / f"{name}.sqlite"
-        own = [row for row in rows if row["db_id"] == name]
+        parts, folder = name.split("+"), given.questions.parent / "database"
+        db, *others = [folder / part / f"{part}.sqlite" for part in parts]
+        if others:
+            given.out.mkdir(parents=True, exist_ok=True)
+            join(db, others, db := given.out / f"{name}.sqlite")
+        own = [row | {"db_id": name} for row in rows if row["db_id"] in parts]
         random.Random(0).shuffle(own)
         for count in given.real:
             run, start = given.out / f"{name}-{count}", time.monotonic()

@@ -44,6 +44,27 @@ def plain_logprobs(module, tree, index):
     return logits.log_softmax(-1)[range(count), ids[-count:]]
 
 
+@pytest.mark.parametrize("budget", [5, 1000])
+def test_the_reference_computes_what_all_prompts_begin_with_once(options, budget):
+    plain, shared = AutoModelForCausalLM.from_pretrained(options["model"]), "hello there " * 6
+    with ramet.Trainer(**options, kl=0.1, micro_batch_tokens=budget) as trainer:
+        trainer.update(trainer.sample([{"prompt": "two"}]))
+        learner = trainer._context.learner
+
+        def computed(trees):
+            before = learner.tokens_computed
+            for tree, found in zip(trees, trainer.logprobs(trees, reference=True), strict=True):
+                for index in range(len(tree.turns)):
+                    expected = plain_logprobs(plain, tree, index).detach()
+                    np.testing.assert_allclose(found[index], expected, atol=1e-4)
+            return learner.tokens_computed - before
+
+        trees = trainer.sample([{"prompt": shared + word} for word in ("two", "four")])
+        assert computed(trees) >= computed(trees) + 12
+        for prompt in (shared + "and " + shared, "hello you", shared):
+            computed(trainer.sample([{"prompt": prompt}]))
+
+
 @pytest.mark.parametrize(
     "more",
     [

@@ -168,6 +168,12 @@ def test_made_pairs_mix_with_real_ones_and_are_never_held_out(command, db, model
     assert "too few to show a gain" in outcome.err
 
 
+def test_check_tries_made_pairs_beside_real_ones(command, db, model_folder):
+    write_rows("real.jsonl", [{"question": "Who?", "query": "SELECT name FROM owners"}])
+    line = f"check sql --db {db} --model {model_folder} --data real.jsonl --held-out 0"
+    assert command(f"{line} --sql.make-pairs 10 --json").json()["tasks"] == 1 + 10
+
+
 @pytest.mark.parametrize(("real", "drawn", "each"), [(5, 250, 10), (50, 400, 4), (300, 500, 1)])
 def test_a_few_real_pairs_are_not_lost_among_made_ones(real, drawn, each):
     tasks = [ramet.Task(f"made {n}", "?", {"made_by": "ramet"}) for n in range(200)]

@@ -1,6 +1,9 @@
 """`ramet train`, up to its loop: the tasks are split and checked before torch is imported."""
 
+import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ramet.commands.multi_seed import over_seeds
@@ -26,6 +29,19 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         text, twins = twins_warning(job, splits.training, splits.held_out)
         if twins:
             log.warning("%s (%s).", text, twins[0])
-    from ramet.training import loop
+    with _collector_paused():
+        from ramet.training import loop
 
     return over_seeds(job, lambda seeded: loop.train(seeded, spec, splits, display), display)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch makes 400,000 objects, which Python would search for cycles many times."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -13,7 +13,7 @@ from ramet.learner.objective import Objective, Terms
 from ramet.learner.targets import Sampled, Targets
 from ramet.model.footprint import PASSES_A_TRIE, logit_rows
 from ramet.model.model import Model
-from ramet.model.passes import Pass, passes
+from ramet.model.passes import Pass, Prefix, passes
 from ramet.model.trie import TokenTrie, split
 from ramet.model.value import Critic
 
@@ -85,7 +85,7 @@ class Learner:
 
     def logprobs(self, samples: list[Sample]) -> Tensor:
         """Those of the sampled tokens under the present weights, sample after sample."""
-        return self._read(self.model, samples, lambda r, t: t.logprobs(self._logits(r, t)))
+        return self._logprobs(samples, None)
 
     def values(self, samples: list[Sample]) -> Tensor:
         """The critic's value of the state before each sampled token."""
@@ -93,6 +93,12 @@ class Learner:
         assert critic
         samples = [replace(sample, constraint=None) for sample in samples]
         return self._read(critic.model, samples, lambda rows, t: critic(rows)[t.rows], reuse=True)
+
+    def _logprobs(self, samples: list[Sample], prefix: Prefix | None) -> Tensor:
+        def reader(rows: Tensor, targets: Targets) -> Tensor:
+            return targets.logprobs(self._logits(rows, targets))
+
+        return self._read(self.model, samples, reader, prefix=prefix)
 
     def _policy_loss(self, terms: Terms, rows: Tensor, targets: Targets) -> Tensor:
         logits = self._logits(rows, targets)
@@ -125,16 +131,21 @@ class Learner:
 
     @torch.no_grad()
     def _read(
-        self, model: Model, samples: list[Sample], reader: _Reader, reuse: bool = False
+        self,
+        model: Model,
+        samples: list[Sample],
+        reader: _Reader,
+        reuse: bool = False,
+        prefix: Prefix | None = None,
     ) -> Tensor:
         numbers = torch.empty(sum(len(sample.logprobs) for sample in samples), device=model.device)
-        for run, chunks in self._passes(model, samples, reuse):
+        for run, chunks in self._passes(model, samples, reuse, prefix):
             for targets in chunks:
                 numbers[targets.places] = reader(run.hidden[targets.nodes], targets)
         return numbers
 
     def _passes(
-        self, model: Model, samples: list[Sample], reuse: bool = False
+        self, model: Model, samples: list[Sample], reuse: bool, prefix: Prefix | None = None
     ) -> Iterator[tuple[Pass, Iterator[Targets]]]:
         budget = self.micro_batch_tokens
         rows = logit_rows(self.logits_at_once, model.vocab_size)
@@ -147,7 +158,15 @@ class Learner:
             trie = TokenTrie.merge([inputs[i] for i in indices])
             sampled = Sampled(samples, indices, trie, model.hardware, self.model.vocabulary)
             self.largest_pass = max(self.largest_pass, min(len(trie), budget))
-            for run in passes(model, trie, budget, checkpointing=self.checkpointing, reuse=reuse):
+            for run in passes(
+                model,
+                trie,
+                budget,
+                checkpointing=self.checkpointing,
+                reuse=reuse,
+                prefix=prefix,
+                first_read=int(sampled.nodes.min()),
+            ):
                 self.tokens_computed += run.tokens_computed
                 self.tokens_reused += run.tokens_reused
                 yield run, sampled.chunks(run.start, run.start + len(run.hidden), rows)

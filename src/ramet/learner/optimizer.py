@@ -79,8 +79,9 @@ class Optimizer:
         for group in self._adamw.param_groups:
             group["lr"] = share * group["peak"]
             norm = self._norm(group["params"])
-            nn.utils.clip_grads_with_norm_(group["params"], self.max_grad_norm, norm)
             norms[group["name"]] = float(norm)
+            if norms[group["name"]] > self.max_grad_norm:  # Otherwise a pass over memory is saved.
+                nn.utils.clip_grads_with_norm_(group["params"], self.max_grad_norm, norm)
         if finite := all(map(math.isfinite, norms.values())):
             self._adamw.step()
             self._publish()

@@ -8,14 +8,19 @@ import torch
 from torch import nn
 
 from ramet.core.signals import uninterrupted
+from ramet.model.passes import Prefix
 
 
 class Reference:
     """The starting values of the weights that train: under LoRA, only the adapter's."""
 
+    prefix: Prefix | None = None
+    """Its keys and values for what all prompts begin with, such as a schema."""
+
     def __init__(self, module: nn.Module) -> None:
         self._weights = [weight for weight in module.parameters() if weight.requires_grad]
         self._others = [weight.detach().clone() for weight in self._weights]
+        self.prefix = Prefix()
 
     def is_current(self) -> bool:
         """Whether no weight has moved from it yet."""

@@ -23,7 +23,7 @@ from ramet.core.timing import timed
 from ramet.model.model import Model
 from ramet.model.recurrent.gradients import StateReader, StemStates, handed_over
 from ramet.model.recurrent.states import Carry
-from ramet.model.trie import Ids, TokenTrie
+from ramet.model.trie import Ids, TokenTrie, common_prefix
 
 
 @dataclass(frozen=True)
@@ -37,25 +37,53 @@ class Pass:
     tokens_reused: int = 0
 
 
+class Prefix:
+    """The keys and values of the tokens that all of the last trie's sequences began with.
+
+    They serve the next trie too, as long as the weights are the same.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: Ids = np.empty(0, np.int64)
+        self.states: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def keep(self, tokens: Ids, states: dict[int, tuple[Tensor, Tensor]]) -> None:
+        count, self.tokens = len(tokens), tokens
+        self.states = {n: (k[:count].clone(), v[:count].clone()) for n, (k, v) in states.items()}
+
+
 def passes(
-    model: Model, trie: TokenTrie, budget: int, *, checkpointing: bool = False, reuse: bool = False
+    model: Model,
+    trie: TokenTrie,
+    budget: int,
+    *,
+    checkpointing: bool = False,
+    reuse: bool = False,
+    prefix: Prefix | None = None,
+    first_read: int = 0,
 ) -> Iterator[Pass]:
     """Every node once, at most `budget` at a time. `trie.values` are token ids.
 
-    With `reuse`, the matmuls that the sampler has kept are not formed again.
+    With `reuse`, the matmuls that the sampler has kept are not formed again. A `prefix` is for
+    passes with no graph. They then leave out the nodes before `first_read` that all paths share.
     """
     if not model.shares_prefixes:
         with _checkpointing(model, checkpointing or len(trie) > budget):
             hidden = model.plain(trie.values)
             yield Pass(0, hidden, hidden.backward, len(trie))
         return
-    runs = _runs(len(trie), budget)
+    # A hybrid's states are not kept.
+    first = min(trie.trunk, first_read) if prefix and not model.hybrid_layers else 0
+    runs = _runs(first, len(trie), budget)
     nodes = np.unique(np.concatenate([trie.ancestors(start) for start, _ in runs]))
     kept = model.activations.rows_of(trie) if reuse else None
-    stems = _Stems(model, trie, nodes, runs, budget, kept)
+    known = common_prefix(prefix.tokens, trie.values[:first]) if prefix else 0
+    stems = _Stems(model, trie, nodes, runs, budget, kept, prefix.states if prefix else {}, known)
+    if prefix:
+        prefix.keep(trie.values[:first], stems.states)
     for start, stop in reversed(runs):
         reader, own = _Reader(stems, trie.ancestors(start), start, stop), np.arange(start, stop)
-        computed = len(own) + (len(nodes) if start == 0 else 0)
+        computed = len(own) + (len(nodes) - known if start == first else 0)
         with _checkpointing(model, checkpointing), model.activations.recalling(kept, own) as reused:
             with timed("learning: layers, forward"):
                 hidden = reader.forward(trie, own)
@@ -69,13 +97,16 @@ def logits_of(model: Model, ids: Ids) -> Tensor:
         return model.logits(hidden)
 
 
-def _runs(size: int, budget: int) -> list[tuple[int, int]]:
-    count = -(-size // budget)
-    return list(pairwise(size * i // max(count, 1) for i in range(count + 1)))
+def _runs(first: int, stop: int, budget: int) -> list[tuple[int, int]]:
+    count = -((first - stop) // budget)
+    return list(pairwise(first + (stop - first) * i // max(count, 1) for i in range(count + 1)))
 
 
 class _Stems:
-    """For each layer, the keys and the values of `nodes`, and the gradient left on them."""
+    """For each layer, the keys and the values of `nodes`, and the gradient left on them.
+
+    Those of the first `known` nodes are taken from `earlier`.
+    """
 
     def __init__(
         self,
@@ -85,13 +116,17 @@ class _Stems:
         runs: list[tuple[int, int]],
         budget: int,
         kept: Ids | None,
+        earlier: dict[int, tuple[Tensor, Tensor]],
+        known: int,
     ) -> None:
         self.model, self.nodes = model, nodes
         self.states: dict[int, tuple[Tensor, Tensor]] = {}
         self.gradients: dict[int, list[Tensor]] = {}
         slots = np.arange(len(nodes))
         within = TokenTrie(slots, trie.depth[nodes], np.searchsorted(nodes, trie.end[nodes]), [])
-        own_runs = _runs(len(nodes), budget)
+        for layer, (keys, values) in earlier.items() if known else ():
+            self.write(layer, model.tensor(slots[:known]), keys[:known], values[:known])
+        own_runs = _runs(known, len(nodes), budget)
         on_the_way = nodes[handed_over(within, own_runs)]
         self.recurrent = StemStates(len(trie), handed_over(trie, runs), on_the_way)
         rows = self.recurrent.rows[nodes]

@@ -59,6 +59,11 @@ class TokenTrie:
         above = np.searchsorted(ranks[order], ranks - len(self.depth)) - 1
         return np.where(self.depth > 0, order[above], -1)
 
+    @property
+    def trunk(self) -> int:
+        """How many nodes come before the first fork."""
+        return int(np.append(self.end < len(self), True).argmax())
+
     def ancestors(self, node: int) -> Ids:
         return np.flatnonzero(self.end[:node] > node)
 
@@ -72,7 +77,7 @@ def depth_first(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
     # Big-endian bytes sort as the numbers do, and compare in C.
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
     ordered = [_EMPTY, *(sequences[i] for i in order)]
-    return order, [_common_prefix(a, b) for a, b in pairwise(ordered)]
+    return order, [common_prefix(a, b) for a, b in pairwise(ordered)]
 
 
 def split(sequences: Sequence[Ids], budget: int, *, share: bool = True) -> list[list[int]]:
@@ -109,7 +114,7 @@ def split(sequences: Sequence[Ids], budget: int, *, share: bool = True) -> list[
     return batches
 
 
-def _common_prefix(a: Ids, b: Ids) -> int:
+def common_prefix(a: Ids, b: Ids) -> int:
     length = min(len(a), len(b))
     differs = np.flatnonzero(a[:length] != b[:length])
     return int(differs[0]) if len(differs) else length

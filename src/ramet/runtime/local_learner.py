@@ -137,8 +137,14 @@ class LocalLearner(Learner):
         """The calls whose gradients have been added since the last step."""
 
     def logprobs(self, samples: list[Sample], *, reference: bool = False) -> Tensor:
-        with self.reference.in_place() if reference and self.reference else nullcontext():
+        if not (reference and self.reference):
             return self._within_memory(partial(super().logprobs, samples))
+        # A kept prefix has another pass's rounding. That must not show while KL is exactly 0, nor
+        # where a resumed run, which has none, is to repeat the bits.
+        exact = torch.are_deterministic_algorithms_enabled() or self.reference.is_current()
+        prefix = None if exact else self.reference.prefix
+        with self.reference.in_place():
+            return self._within_memory(partial(self._logprobs, samples, prefix))
 
     def values(self, samples: list[Sample]) -> Tensor:
         return self._within_memory(partial(super().values, samples))

@@ -7,53 +7,78 @@
 
 #include "kernels.h"
 
-#define TILE (8 * PACK)  // Sums that are kept in registers at once.
+#define TILE (8 * PACK)  // Sums that are kept in registers at once, for a single vector.
 #define CHUNK 32         // Keys that are held in the first-level cache at once.
-#define BANDS 4          // Most in a block.
+#if LANES == 8
+// Under AVX2, a product that loads its own factor waits for it. So three vectors share each load.
+#define ABREAST 3
+#define BANDS 8  // Most in a block.
+#else
+#define ABREAST 1
+#define BANDS 4
+#endif
+#define DOWN(across) (across > 1 ? 4 : TILE)
+
+typedef struct {
+    long first, stop;
+} Bands;
 
 typedef struct {
     Plan plan;
-    long head, lanes, bands, keys;
+    long head, lanes, keys;
+    Bands bands;
     long span, packed;          // `dim`, in vectors of floats and of words.
     long query[BANDS * LANES];  // Each lane's place among all heads of all rows.
     const int32_t *slots;
     const uint64_t *seen_by;
 } Block;
 
-// The bands of block `b` that have a lane among these bits.
-#define EACH_BAND(bits) \
-    for (long band = 0; band < b->bands; band++) \
-        if ((bits) >> band * LANES & ((1 << LANES) - 1))
+#define EACH_BAND(some) for (long band = (some).first; band < (some).stop; band++)
 
-// sums[i] += the sum over j < count of a[i, j] * b[j]. Every product here has that form.
-INLINE void multiply(vec *sums, const void *a, long i_step, long j_step, const vec *b, long b_step,
-                     long count) {
-    vec held[TILE];
-    for (int i = 0; i < TILE; i++) held[i] = sums[i];
-    for (long j = 0; j < count; j++)
-        for (int i = 0; i < TILE; i++) {
-            word factor = ((const word *)a)[i * i_step + j * j_step];
-            held[i] = add_product(held[i], all(factor), b[j * b_step]);
+// How far apart a product's numbers lie.
+typedef struct {
+    long sums_n, a_i, a_j, b_n, b_j;
+} Steps;
+
+// sums[n, i] += the sum over j < count of a[i, j] * b[n, j], for `across` of n and DOWN of i.
+// Every product here has that form.
+INLINE void multiply(vec *sums, const void *a, const vec *b, Steps step, long count, int across) {
+    vec held[ABREAST][TILE], own[ABREAST];
+    for (int n = 0; n < across; n++)
+        for (int i = 0; i < DOWN(across); i++) held[n][i] = sums[n * step.sums_n + i];
+    for (long j = 0; j < count; j++) {
+        for (int n = 0; n < across; n++) own[n] = in_register(b[n * step.b_n + j * step.b_j]);
+        for (int i = 0; i < DOWN(across); i++) {
+            vec factor = all(((const word *)a)[i * step.a_i + j * step.a_j]);
+            for (int n = 0; n < across; n++) held[n][i] = add_product(held[n][i], factor, own[n]);
         }
-    for (int i = 0; i < TILE; i++) sums[i] = held[i];
+    }
+    for (int n = 0; n < across; n++)
+        for (int i = 0; i < DOWN(across); i++) sums[n * step.sums_n + i] = held[n][i];
 }
 
-// The commonest heads get code of their own, as constant strides make the inner loop shorter.
-#define WITH_STRIDE(call) \
-    if (b->span * LANES == 64) call(64 / PACK); \
-    else if (b->span * LANES == 128) call(128 / PACK); \
-    else call(b->packed * LANES)
+// Calls `function` for as many of the `left` vectors as go abreast. The commonest heads get code
+// of their own. Only with constant sizes do the sums stay in registers, and the inner loop short.
+#define WITH_SPAN(function, ...) \
+    (b->span * LANES == 64    ? function(__VA_ARGS__, 64 / LANES) \
+     : b->span * LANES == 128 ? function(__VA_ARGS__, 128 / LANES) \
+                              : function(__VA_ARGS__, b->span))
+#define WITH_SIZES(left, ...) \
+    (left > 2   ? WITH_SPAN(__VA_ARGS__, ABREAST) \
+     : left > 1 ? WITH_SPAN(__VA_ARGS__, MIN(2, ABREAST)) \
+                : WITH_SPAN(__VA_ARGS__, 1))
 
 INLINE long round_up(long n, long step) { return (n + step - 1) / step * step; }
 INLINE long span_of(long dim) { return round_up(round_up(dim, TILE), LANES * PACK) / LANES; }
 long padded_dim(long dim) { return span_of(dim) * LANES; }
 long lanes(void) { return LANES; }
+long most_bands(void) { return BANDS; }
 
 static long blocks_of(const Plan *p) { return (p->rows * p->group + p->lanes - 1) / p->lanes; }
 
 static Block block(Plan p, long head, long n) {
     Block b = {p, head, MIN(p.lanes, p.rows * p.group - n * p.lanes)};
-    b.bands = (b.lanes + LANES - 1) / LANES, b.keys = p.starts[n + 1] - p.starts[n];
+    b.bands.stop = (b.lanes + LANES - 1) / LANES, b.keys = p.starts[n + 1] - p.starts[n];
     b.span = span_of(p.dim), b.packed = b.span / PACK;
     b.slots = p.slots + p.starts[n], b.seen_by = p.seen_by + p.starts[n];
     for (long lane = 0, own = n * p.lanes; lane < b.lanes; lane++, own++)
@@ -70,11 +95,18 @@ INLINE ints sees(const Block *b, long band, long key) {
     return (bits & (int32_t)(b->seen_by[key] >> band * LANES)) != 0;
 }
 
-// The lanes that see any of these keys.
-INLINE uint64_t readers(const Block *b, long first, long count) {
+// From the first band that sees any of these keys to the last.
+INLINE Bands readers(const Block *b, long first, long count) {
     uint64_t bits = 0;
     for (long key = first; key < first + count; key++) bits |= b->seen_by[key];
-    return bits;
+    return (Bands){__builtin_ctzll(bits) / LANES, (63 - __builtin_clzll(bits)) / LANES + 1};
+}
+
+// Puts `hidden` in the lanes that do not see their key. On a shared prefix there are none.
+INLINE void mask(const Block *b, long band, vec *scores, long first, long count, float hidden) {
+    for (long key = 0; key < count; key++)
+        if (~b->seen_by[first + key] >> band * LANES & ((1 << LANES) - 1))
+            scores[key] = where(sees(b, band, first + key), scores[key], all(hidden));
 }
 
 // A band's rows of `states`, as columns[packed * LANES], and as rows[LANES, packed] if wanted.
@@ -135,54 +167,78 @@ static void read_chunk(const Block *b, vec *chunk, const real *states, long firs
     else read_rows(b, chunk, states, first, count, b->plan.dim);
 }
 
-// dots[key] = the product of a chunk's row with each lane's column.
-static void dot(const Block *b, vec *dots, const vec *chunk, const vec *columns, long count) {
-    for (long key = 0; key < count; key += TILE) {
-        vec sums[TILE] = {0};
-#define DOT(stride) multiply(sums, chunk + key * b->packed, stride, 1, columns, 1, stride)
-        WITH_STRIDE(DOT);
-        for (int i = 0; i < TILE; i++) dots[key + i] = sums[i];
+INLINE void dot_some(vec *dots, const vec *chunk, const vec *columns, long count, int across,
+                     long span) {
+    Steps steps = {TILE, span / PACK * LANES, 1, span * LANES, 1};
+    for (long key = 0; key < count; key += DOWN(across)) {
+        vec sums[ABREAST][TILE] = {0};
+        multiply(*sums, chunk + key * span / PACK, columns, steps, steps.a_i, across);
+        for (int n = 0; n < across; n++)
+            for (int i = 0; i < DOWN(across); i++) dots[n * CHUNK + key + i] = sums[n][i];
     }
 }
 
+// dots[band, key] = the product of a chunk's row with each lane's column.
+static void dot(const Block *b, Bands some, vec dots[][CHUNK], const vec *chunk, const vec *columns,
+                long count) {
+    for (long band = some.first; band < some.stop; band += ABREAST)
+        WITH_SIZES(some.stop - band, dot_some, dots[band], chunk, columns + band * b->span * LANES,
+                   count);
+}
+
+INLINE void mix_some(vec *columns, const vec *chunk, const vec *weights, long count, long dim,
+                     int across, long span) {
+    Steps steps = {span * LANES, 1, span * LANES, CHUNK, 1};
+    for (long d = 0; d < dim; d += DOWN(across))
+        multiply(columns + d, (word *)chunk + d, weights, steps, count, across);
+}
+
 // Each lane's column += a chunk's rows, packed down, under its weights. This uses up the weights.
-static void mix(const Block *b, vec *columns, const vec *chunk, vec *weights, long count) {
+static void mix(const Block *b, Bands some, vec *columns, const vec *chunk, vec weights[][CHUNK],
+                long count) {
 #if PACK == 2
-    for (long key = 0; key < count; key += 2)
-        weights[key / 2] = pack(weights[key], key + 1 < count ? weights[key + 1] : all(0));
+    EACH_BAND(some) for (long key = 0; key < count; key += 2) {
+        const vec *pair = weights[band] + key;
+        weights[band][key / 2] = pack(pair[0], key + 1 < count ? pair[1] : all(0));
+    }
     count = (count + 1) / 2;
 #endif
-    for (long d = 0; d < b->plan.dim; d += TILE) {
-#define MIX(stride) multiply(columns + d, (word *)chunk + d, 1, stride * PACK, weights, 1, count)
-        WITH_STRIDE(MIX);
+    for (long band = some.first; band < some.stop; band += ABREAST)
+        WITH_SIZES(some.stop - band, mix_some, columns + band * b->span * LANES, chunk,
+                   weights[band], count, b->plan.dim);
+}
+
+INLINE void spread_some(const Block *b, Bands some, vec *totals, const vec *rows,
+                        vec weights[][CHUNK], long first, long count, int across, long span) {
+    Steps steps = {TILE, LANES / PACK, 1, 1, span};
+    for (long key = 0; key < count; key += DOWN(across)) {
+        vec sums[ABREAST][TILE] = {0}, *own[TILE];
+        for (int i = 0; i < DOWN(across); i++) {
+            own[i] = totals + place(b, first + MIN(key + i, count - 1)) * span;
+            __builtin_prefetch(own[i], 1), __builtin_prefetch(own[i] + across - 1, 1);
+        }
+        EACH_BAND(some)
+            multiply(*sums, weights[band] + key / PACK, rows + band * span * LANES, steps,
+                     LANES / PACK, across);
+        for (int i = 0; i < DOWN(across); i++)
+            for (int n = 0; n < across; n++)
+                if (key + i < count) own[i][n] += sums[n][i];
     }
 }
 
 // Each key's row of `totals` += the lanes' rows, packed down, under their weights.
-static void spread(const Block *b, uint64_t bits, vec *totals, const vec *rows,
-                   vec weights[][CHUNK], long first, long count) {
+static void spread(const Block *b, Bands some, vec *totals, const vec *rows, vec weights[][CHUNK],
+                   long first, long count) {
 #if PACK == 2
     vec narrow[BANDS][CHUNK];
-    EACH_BAND(bits) for (long key = 0; key < CHUNK; key += 2) {
+    EACH_BAND(some) for (long key = 0; key < CHUNK; key += 2) {
         const vec *pair = weights[band] + key;
         narrow[band][key / 2] = (vec)_mm512_cvtne2ps_pbh(pair[1], pair[0]);
     }
     weights = narrow;
 #endif
-    for (long key = 0; key < count; key += TILE) {
-        vec *own[TILE];
-        for (int i = 0; i < TILE; i++)
-            own[i] = totals + place(b, first + MIN(key + i, count - 1)) * b->span;
-        for (long s = 0; s < b->span; s++) {
-            vec sums[TILE] = {0};
-            for (int i = 0; i < TILE; i++) __builtin_prefetch(own[i] + s, 1);
-            EACH_BAND(bits)
-                multiply(sums, weights[band] + key / PACK, LANES / PACK, 1,
-                         rows + band * b->span * LANES + s, b->span, LANES / PACK);
-            for (int i = 0; i < TILE; i++)
-                if (key + i < count) own[i][s] += sums[i];
-        }
-    }
+    for (long s = 0; s < b->span; s += ABREAST)
+        WITH_SIZES(b->span - s, spread_some, b, some, totals + s, rows + s, weights, first, count);
 }
 
 // `normalizers` gets the log of each query's sum of exponentials, for the backward pass.
@@ -193,36 +249,37 @@ void attend(real *out, float *normalizers, const real *q, const real *k, const r
     for (long task = 0; task < blocks * plan->kv_heads; task++) {
         const Block own = block(*plan, task / blocks, task % blocks), *b = &own;
         vec q_columns[BANDS][size], columns[BANDS][size], tops[BANDS], totals[BANDS] = {0};
-        vec keys[CHUNK * b->packed], values[CHUNK * b->packed], scores[CHUNK];
+        vec keys[CHUNK * b->packed], values[CHUNK * b->packed], scores[BANDS][CHUNK];
         memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
-        EACH_BAND(~0ull) {
+        EACH_BAND(b->bands) {
             read_band(b, band, q, q_columns[band], NULL);
             memset(columns[band], 0, sizeof *columns);
             tops[band] = all(-FLT_MAX);
         }
         for (long first = 0; first < b->keys; first += CHUNK) {
             long count = MIN(CHUNK, b->keys - first);
-            uint64_t bits = readers(b, first, count);
+            Bands some = readers(b, first, count);
             read_chunk(b, keys, k, first, count), read_chunk(b, values, v, first, count);
             pack_down(b, values, count);
-            EACH_BAND(bits) {
-                vec top = tops[band], total = {0};
-                dot(b, scores, keys, q_columns[band], count);
-                for (long key = 0; key < count; key++) {
-                    vec score = scores[key] * plan->scale;
-                    scores[key] = where(sees(b, band, first + key), score, all(-INFINITY));
-                    top = larger(top, scores[key]);
-                }
+            dot(b, some, scores, keys, *q_columns, count);
+            EACH_BAND(some) {
+                vec *score = scores[band], top = tops[band], total = {0};
+                for (long key = 0; key < count; key++) score[key] *= plan->scale;
+                mask(b, band, score, first, count, -INFINITY);
+                for (long key = 0; key < count; key++) top = larger(top, score[key]);
                 for (long key = 0; key < count; key++)
-                    total += scores[key] = exponential(scores[key] - top);
+                    total += score[key] = exponential(score[key] - top);
                 // What has been summed so far was weighted against a lower top.
-                vec shrink = exponential(tops[band] - top);
-                for (long d = 0; d < size; d++) columns[band][d] *= shrink;
-                totals[band] = totals[band] * shrink + total, tops[band] = top;
-                mix(b, columns[band], values, scores, count);
+                if (sum(top - tops[band]) != 0) {
+                    vec shrink = exponential(tops[band] - top);
+                    for (long d = 0; d < size; d++) columns[band][d] *= shrink;
+                    totals[band] *= shrink, tops[band] = top;
+                }
+                totals[band] += total;
             }
+            mix(b, some, *columns, values, scores, count);
         }
-        EACH_BAND(~0ull) {
+        EACH_BAND(b->bands) {
             write_band(b, band, out, columns[band], 1.0f / totals[band]);
             for (int i = 0; i < lanes_of(b, band); i++)
                 normalizers[b->query[band * LANES + i]] = tops[band][i] + logf(totals[band][i]);
@@ -246,7 +303,7 @@ void attend_back(real *dq, vec *dk, vec *dv, const real *dout, const real *out,
         memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
         for (long n = part; n < blocks_of(plan); n += parts) {
             const Block own = block(*plan, task % plan->kv_heads, n), *b = &own;
-            EACH_BAND(~0ull) {
+            EACH_BAND(b->bands) {
                 read_band(b, band, q, q_columns[band], q_rows[band]);
                 read_band(b, band, dout, dout_columns[band], dout_rows[band]);
                 read_band(b, band, out, columns[band], NULL);
@@ -260,24 +317,24 @@ void attend_back(real *dq, vec *dk, vec *dv, const real *dout, const real *out,
             }
             for (long first = 0; first < b->keys; first += CHUNK) {
                 long count = MIN(CHUNK, b->keys - first);
-                uint64_t bits = readers(b, first, count);
+                Bands some = readers(b, first, count);
                 read_chunk(b, keys, k, first, count), read_chunk(b, values, v, first, count);
-                EACH_BAND(bits) {
+                dot(b, some, weights, keys, *q_columns, count);
+                dot(b, some, slopes, values, *dout_columns, count);
+                EACH_BAND(some) {
                     vec *weight = weights[band], *slope = slopes[band];
-                    dot(b, weight, keys, q_columns[band], count);
-                    dot(b, slope, values, dout_columns[band], count);
-                    for (long key = 0; key < count; key++) {
-                        vec share = exponential(weight[key] * plan->scale - normalizer[band]);
-                        weight[key] = where(sees(b, band, first + key), share, all(0));
+                    for (long key = 0; key < count; key++)
+                        weight[key] = exponential(weight[key] * plan->scale - normalizer[band]);
+                    mask(b, band, weight, first, count, 0);
+                    for (long key = 0; key < count; key++)
                         slope[key] = weight[key] * (slope[key] - mean[band]) * plan->scale;
-                    }
                 }
-                spread(b, bits, dk + start, *q_rows, slopes, first, count);
-                spread(b, bits, dv + start, *dout_rows, weights, first, count);
+                spread(b, some, dk + start, *q_rows, slopes, first, count);
+                spread(b, some, dv + start, *dout_rows, weights, first, count);
                 pack_down(b, keys, count);
-                EACH_BAND(bits) mix(b, columns[band], keys, slopes[band], count);
+                mix(b, some, *columns, keys, slopes, count);
             }
-            EACH_BAND(~0ull) write_band(b, band, dq, columns[band], all(1));
+            EACH_BAND(b->bands) write_band(b, band, dq, columns[band], all(1));
         }
     }
 }

@@ -30,7 +30,6 @@ _FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 _COMPILERS = {"linux": "gcc", "darwin": "Apple's command line tools"}
 _SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-_MOST_BANDS = 4
 _DEFINITION = re.compile(r"^(void|long) (\w+)\(([^)]*)\) \{", re.MULTILINE)
 _C_TYPES = {"void": None, "long": ctypes.c_long, "float": ctypes.c_float}
 
@@ -68,7 +67,7 @@ class CKernels:
     def block_size(self, rows: int, shape: AttentionShape) -> int:
         # Wider blocks read each key for more queries, but there must be enough for all threads.
         bands = rows * shape.group // (self.lanes * 2 * torch.get_num_threads())
-        return self.lanes * min(max(bands, 1), _MOST_BANDS)
+        return self.lanes * min(max(bands, 1), self("most_bands"))
 
     def attend(
         self,

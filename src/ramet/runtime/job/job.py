@@ -190,9 +190,12 @@ class Job:
             raise InputError(
                 "--more-data does not go with --mix, whose environments have their own"
             )
+        sources = [(name, self._columns_of(name)) for name in self.config.more_data]
+        if made := self.objects.get("made_pairs"):  # `ramet check` writes them to no file.
+            sources.append((made, {}))
         tasks = []
-        for number, name in enumerate(self.config.more_data, 1):
-            for task in read_tasks(name, self._columns_of(name), need_prompt=self.needs_prompt):
+        for number, (source, columns) in enumerate(sources, 1):
+            for task in read_tasks(source, columns, need_prompt=self.needs_prompt):
                 task.id = f"more-{number}-{task.id}"
                 tasks.append(task)
         return tasks

@@ -66,8 +66,8 @@ def with_made_pairs(job: Job, display: Display, *, stored: bool) -> Job:
         return [(p.question, p.query, MAKER) for p in made_pairs(job, count, display)]
 
     if not stored:
-        made: Any = [dict(zip(HEADER, row, strict=True)) for row in ([] if has_data else rows())]
-        return replace(job, objects={**job.objects, "data": made}) if made else job
+        made: Any = [dict(zip(HEADER, row, strict=True)) for row in rows()]
+        return replace(job, objects={**job.objects, "made_pairs" if has_data else "data": made})
     if config.out and (file := Path(config.out).expanduser() / MADE_PAIRS).is_file():
         display.say(f"The pairs that are already in {file} are used.")
     else:

@@ -56,3 +56,12 @@ def test_one_reply_to_different_prompts_is_named_once(caplog, prompt, reply, cou
     for step in range(5):
         signal.note([tree(4 * step + n) for n in range(4)], has_signal=True)
     assert sum("collapsed to one" in m and "'42'" in m for m in caplog.messages) == count
+
+
+@pytest.mark.parametrize(("success", "steps", "count"), [(False, 1, 1), (True, 4, 0), (True, 5, 1)])
+def test_a_lucky_first_step_is_not_taken_for_tasks_that_are_too_easy(caplog, success, steps, count):
+    task, message = Task(0, "Q"), {"role": "assistant", "content": "A"}
+    turn, signal = Turn(inputs=task.messages, message=message, score=Score(1, success)), Signal()
+    for _ in range(steps):
+        signal.note([Tree(task, [turn] * 4)], has_signal=False)
+    assert sum("no signal" in message for message in caplog.messages) == count

@@ -59,13 +59,16 @@ class Signal:
         self._one_reply.note(trees)
         self._steps += 1
         self._quiet = 0 if has_signal else self._quiet + 1
-        if not self._warned and self._quiet >= min(self._steps, _QUIET_STEPS):
+        successes = [episode.success for tree in trees for episode in tree.episodes()]
+        # A good model can get all of one step right by luck.
+        lucky = bool(successes) and all(successes)
+        patience = _QUIET_STEPS if lucky else min(self._steps, _QUIET_STEPS)
+        if not self._warned and self._quiet >= patience:
             self._warned = True
-            unsolved = not any(episode.success for tree in trees for episode in tree.episodes())
             log.warning(
                 "The rewards give no signal: within each group, all are equal. %s%s",
                 _advice(trees),
-                _TRY_SFT if unsolved and self._advise_sft else "",
+                _TRY_SFT if self._advise_sft and not any(successes) else "",
             )
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ramet.data.sql.english import singular, words_of
 from ramet.data.sql.schema import Schema
-from ramet.data.sql.values import FUNCTION_WORDS, Mentions
+from ramet.data.sql.values import CHARACTERS_SEARCHED, FUNCTION_WORDS, Mentions
 
 _TABLE, _COLUMN, _NOTE, _VALUE = 2.5, 1.0, 0.5, 1.5
 """What a word counts, by where it is found."""
@@ -47,7 +47,7 @@ class Linker:
 
         If the `shared` tables answer it about as well as any, only those near them are named.
         """
-        terms = _terms(_SORTING.sub(" ", question[:10_000])) - _IGNORED
+        terms = _terms(_SORTING.sub(" ", question[:CHARACTERS_SEARCHED])) - _IGNORED
         matches = [self._holders(term) for term in sorted(terms)]
         for value, places in mentions.items():
             holders = {table: _VALUE for table, _ in places}
@@ -114,7 +114,7 @@ class Linker:
 
 def _terms(text: str) -> set[str]:
     """Its words' stems, and those of each pair run together."""
-    words = [word for word in words_of(text[:10_000]) if word not in FUNCTION_WORDS]
+    words = [word for word in words_of(text) if word not in FUNCTION_WORDS]
     return set(map(_stem, [*words, *(first + second for first, second in pairwise(words))]))
 
 

@@ -11,6 +11,8 @@ Mentions: TypeAlias = dict[str, list[tuple[str, str]]]
 
 _ROWS_SCANNED, _LONGEST_VALUE, _MOST_WORDS = 100_000, 60, 8
 _VALUES_SHOWN, _COLUMNS_SHOWN = 4, 4
+CHARACTERS_SEARCHED = 10_000
+"""How much of a question is searched for values and names. The model is shown all of it."""
 FUNCTION_WORDS = frozenset(
     """all an and any are as at be but by can did do for had has have how id if in is it its many me
     more most much my no not of on one or per so than that the their them they this to up us was we
@@ -36,7 +38,7 @@ class ValueIndex:
 
     def find(self, question: str) -> Mentions:
         """The values in `question`. Longer ones win."""
-        words, taken = _words(question[:10_000]), set[int]()
+        words, taken = _words(question[:CHARACTERS_SEARCHED]), set[int]()
         found: Mentions = {}
         for length in range(_MOST_WORDS, 0, -1):
             for start in range(len(words) - length + 1):

@@ -100,3 +100,39 @@ def test_a_run_stores_its_shared_tables_and_asks_as_it_trained(large, command, h
     )
     finding = command(f"check {line} --json").json()["checks"]["schema"]
     assert "66.7% of 3 questions" in finding["text"] and "readings" in finding["examples"][0]
+
+
+@pytest.fixture
+def described(db):
+    (folder := db.parent / "database_description").mkdir()
+    (folder / "pets.csv").write_text(
+        "original_column_name,column_description\n"
+        "weight,how heavy it is in kilograms\n"
+        "kind,the species\n"
+        f"name,what it answers to{' and so on' * 30}\n"
+    )
+    return db
+
+
+def test_comments_give_way_before_tables_and_follow_the_shared_schema(described):
+    bare = Schema(open_database(described), SchemaView("compact", descriptions=False)).whole
+    shown = context(described).shown
+    heavy = "-- pets.weight: how heavy it is in kilograms"
+    assert shown("Who is heavy?").text == f"{bare}\n\n{heavy}"
+    assert shown("List the species.").text == f"{bare}\n\n-- pets.kind: the species"
+    assert shown("List the owners.").text == bare
+    assert shown("What answers?").text == bare  # Its comment is past the budget.
+
+
+def test_comments_stay_where_they_fit_and_the_user_s_notes_always_do(described):
+    view = SchemaView("compact", notes={"pets.kind": "dog or cat"})
+    schema = Schema(open_database(described), view)
+    assert Context(schema, budget=Budget(900, len)).shown("Who?").text == schema.whole
+    text = Context(schema, budget=Budget(300, len)).shown("Is it a dog or a cat?").text
+    assert text.count("dog or cat") == 1 and "kilograms" not in text
+
+
+def test_among_many_tables_a_comment_finds_its_table_and_is_shown(large, described):
+    shown = context(large).shown("How many kilograms?")
+    assert set(shown.columns["pets"]) == {"name", "kind", "weight", "owner"}
+    assert shown.text.endswith("in kilograms") and len(shown.text) <= 300

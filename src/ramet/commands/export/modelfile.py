@@ -51,12 +51,13 @@ def _opening(job: Job) -> str:
             "whole message, as `ramet ask --json` shows it, or use `ramet serve`."
         )
         return _QUESTION
-    if config.sql.matching_values or config.sql.restrict_names:
+    context = databases.context(database)
+    if config.sql.matching_values or config.sql.restrict_names or context.picks_comments:
         log.warning(
-            "A Modelfile cannot look up a question's values or restrict names, as this run does. "
-            "`ramet serve --engine llama.cpp` does both with this GGUF file."
+            "A Modelfile cannot look up a question's values or comments, or restrict names, as "
+            "this run does. `ramet serve --engine llama.cpp` does that with this GGUF file."
         )
-    return env.opening(database, databases.context(database).schema.whole, _QUESTION)
+    return env.opening(database, context.schema.whole, _QUESTION)
 
 
 def _literal(text: str) -> str:

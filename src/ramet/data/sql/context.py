@@ -13,6 +13,7 @@ _WIDEST_SHARE = 0.3
 """Of the budget, for one table of several."""
 _SHARED_SHARE = 0.6
 _FEWEST_TOKENS = 12
+_MOST_COMMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,16 @@ class Shown:
 
 
 class Context:
-    """It depends on the question alone, and so is the same in training and in use."""
+    """It depends on the question alone, and so is the same in training and in use.
+
+    Comments give way before tables and columns do. A question then gets the few that it is about,
+    after the schema, whose tokens all questions can so still share.
+    """
 
     def __init__(
         self, schema: Schema, *, matching_values: bool = False, budget: Budget | None = None
     ) -> None:
-        self.schema, self._lists_values, self._budget = schema, matching_values, budget
+        self.commented, self._lists_values, self._budget = schema, matching_values, budget
         self._lock, self._shown = threading.Lock(), lru_cache(maxsize=1024)(self._chosen)
         self._cost = lru_cache(maxsize=2**14)(lambda line: budget.count(line) + 1 if budget else 0)
 
@@ -47,13 +52,20 @@ class Context:
             return self._shown(question)
 
     @cached_property
+    def schema(self) -> Schema:
+        """With the database's comments, if all of it fits with them."""
+        fits = self._fits(self.commented.whole)
+        return self.commented if fits else self.commented.without_comments()
+
+    @property
+    def picks_comments(self) -> bool:
+        """Whether each question gets only some of the database's comments."""
+        return self.schema.notes != self.commented.notes
+
+    @cached_property
     def is_too_large(self) -> bool:
-        """Whether each question gets only a part of the schema."""
-        budget, whole = self._budget, self.schema.whole
-        # A token has at least a byte, so a short schema needs no tokenizer.
-        if not budget or len(whole.encode(errors="replace")) <= budget.tokens:
-            return False
-        return budget.count(whole) > budget.tokens
+        """Whether each question gets only some of the tables and columns."""
+        return not self._fits(self.schema.whole)
 
     def fitting_as_shared(self, tables: Sequence[str]) -> list[str]:
         """As many of `tables` as leave room for a question's own."""
@@ -71,7 +83,7 @@ class Context:
 
     @cached_property
     def _linker(self) -> Linker:
-        return Linker(self.schema)
+        return Linker(self.commented)
 
     @cached_property
     def _shared(self) -> dict[str, list[str]]:
@@ -83,7 +95,8 @@ class Context:
         mentions = self._values.find(question) if self._lists_values else {}
         if not self.is_too_large:
             columns = {name: self._all_columns(name) for name in self.schema.tables}
-            return Shown(self._with_values(self.schema.whole, mentions, columns), columns)
+            text = self._with_values(self.schema.whole, mentions, columns)
+            return Shown(self._with_comments(text, question, columns), columns)
         assert self._budget
         tokens, columns = self._budget.tokens, dict(self._shared)
         ranked = self._linker.tables(question, mentions, self._shared)
@@ -97,9 +110,15 @@ class Context:
                 columns[name] = own
         while True:
             text = self._with_values("\n".join(self._lines(columns)), mentions, columns)
-            if len(columns) < 2 or self._budget.count(text) <= tokens:
-                return Shown(text, columns)
+            if len(columns) < 2 or self._fits(text):
+                return Shown(self._with_comments(text, question, columns), columns)
             columns.popitem()
+
+    def _fits(self, text: str) -> bool:
+        # A token has at least a byte, so a short text needs no tokenizer.
+        if not (budget := self._budget) or len(text.encode(errors="replace")) <= budget.tokens:
+            return True
+        return budget.count(text) <= budget.tokens
 
     def _all_columns(self, table: str) -> list[str]:
         return [column.name for column in self.schema.tables[table].columns]
@@ -123,6 +142,18 @@ class Context:
             ends = [(key, {key.table, key.parent}) for key in schema.keys]
             lines += schema.key_lines([key for key, own in ends if own <= seen and own & part])
         return lines
+
+    def _with_comments(self, text: str, question: str, columns: dict[str, list[str]]) -> str:
+        if not self.picks_comments:
+            return text
+        notes, start = self.commented.notes, "\n\n"
+        names = [*columns, *(f"{table}.{own}" for table in columns for own in columns[table])]
+        unseen = notes.keys() - self.schema.notes.keys()
+        ranked = self._linker.notes(question, [name for name in names if name.lower() in unseen])
+        for name in ranked[:_MOST_COMMENTS]:
+            if self._fits(longer := f"{text}{start}-- {name}: {notes[name.lower()]}"):
+                text, start = longer, "\n"
+        return text
 
     def _with_values(self, text: str, mentions: Mentions, columns: dict[str, list[str]]) -> str:
         visible = {

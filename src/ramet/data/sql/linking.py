@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
@@ -29,6 +30,10 @@ class Linker:
         self._weights: dict[str, dict[str, float]] = {}
         """By term, and then by table."""
         self._names = {name: _terms(name) for name in schema.tables}
+        self._note_terms = {
+            name: _terms(note) | _terms(name.rpartition(".")[2])
+            for name, note in schema.notes.items()
+        }
         for name, table in schema.tables.items():
             notes = [name, *(f"{name}.{column.name}" for column in table.columns)]
             for note in notes:
@@ -47,8 +52,7 @@ class Linker:
 
         If the `shared` tables answer it about as well as any, only those near them are named.
         """
-        terms = _terms(_SORTING.sub(" ", question[:CHARACTERS_SEARCHED])) - _IGNORED
-        matches = [self._holders(term) for term in sorted(terms)]
+        matches = [self._holders(term) for term in sorted(_telling_terms(question))]
         for value, places in mentions.items():
             holders = {table: _VALUE for table, _ in places}
             matches.append({} if self._is_there_by_chance(value, len(holders)) else holders)
@@ -82,6 +86,21 @@ class Linker:
         columns = self._schema.tables[table].columns
         return [c.name for c in sorted(columns, key=lambda c: -need(c.name, bool(c.key)))]
 
+    def notes(self, question: str, names: Collection[str]) -> list[str]:
+        """Those of `names` whose notes have the question's rarer words, the likeliest first."""
+        asked = _telling_terms(question)
+        found = {name: asked & self._note_terms[name.lower()] for name in names}
+        holders = Counter(term for terms in found.values() for term in terms)
+        # A long note has more words by chance.
+        scores = {
+            name: math.fsum(math.log(1 + len(found) / holders[term]) for term in terms)
+            / math.sqrt(len(self._note_terms[name.lower()]))
+            for name, terms in found.items()
+            if terms
+        }
+        least = _LEAST_SHARE * max(scores.values(), default=0)
+        return sorted((name for name in scores if scores[name] >= least), key=lambda n: -scores[n])
+
     def _is_there_by_chance(self, value: str, tables: int) -> bool:
         """Whether it is a word of any question, or one that more tables use as a name."""
         terms = _terms(value)
@@ -110,6 +129,10 @@ class Linker:
                     wider[other] = max(wider.get(other, 0), _A_JOIN_AWAY * weight)
             weights = wider
         return weights
+
+
+def _telling_terms(question: str) -> set[str]:
+    return _terms(_SORTING.sub(" ", question[:CHARACTERS_SEARCHED])) - _IGNORED
 
 
 def _terms(text: str) -> set[str]:

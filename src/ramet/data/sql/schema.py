@@ -1,7 +1,7 @@
 """A database's schema, as the model is shown it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Literal
@@ -62,6 +62,10 @@ class Schema:
     def whole(self) -> str:
         tables = list(map(self.table_text, self.tables.values()))
         return "\n".join([*tables, *self.key_lines(self.keys), *self.general_note])
+
+    def without_comments(self) -> "Schema":
+        """The database's own are left out. The view's notes stay."""
+        return Schema(self.database, replace(self._view, descriptions=False))
 
     @property
     def general_note(self) -> list[str]:

@@ -38,7 +38,7 @@ def made_pairs(job: Job, count: int, display: Display, *, unworded: bool = False
     databases, pairs = databases_of(config), []
     if not (database := databases.catalog.db):
         raise InputError("pairs are made from one database: give it with --db")
-    maker = PairMaker(databases.context(database).schema, databases.limits, config.task_seed)
+    maker = PairMaker(databases.context(database).commented, databases.limits, config.task_seed)
     with display.bar("making pairs") as progress:
         for pair in maker.pairs(count, logged, unworded=unworded):
             pairs.append(pair)

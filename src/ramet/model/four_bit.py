@@ -42,8 +42,7 @@ def load_in_4bit(load: Callable[..., Any], dtype: torch.dtype) -> Any:
     for layer in packed_layers(module).values():
         # bitsandbytes unpacks to the first for the forward pass, and to the second for the other.
         layer.compute_dtype = layer.weight.quant_state.dtype = dtype
-        # With AVX-512 BF16 it would move to a bfloat16 kernel that has no gradient, for good.
-        layer.support_avx512bf16_for_cpu = False
+    avoid_bfloat16_kernel(module)
     for weight in module.parameters():
         if weight.is_floating_point():
             # Even one that is a view would keep all of the checkpoint's file in memory.
@@ -51,6 +50,12 @@ def load_in_4bit(load: Callable[..., Any], dtype: torch.dtype) -> Any:
     module.config.dtype = dtype
     return_freed_memory()
     return module
+
+
+def avoid_bfloat16_kernel(module: nn.Module) -> None:
+    """With AVX-512 BF16, bitsandbytes would move to one that rounds and has no gradient."""
+    for layer in packed_layers(module).values():
+        layer.support_avx512bf16_for_cpu = False
 
 
 def is_packed(layer: nn.Module) -> bool:

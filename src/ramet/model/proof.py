@@ -81,6 +81,7 @@ def _as_its_user(folder: Path, module: Any, trust: bool) -> Any:
     load = partial(auto_class(module.config).from_pretrained, name, **options)
     with LOADING:
         loaded = four_bit.quantized(load) if four_bit.was_quantized_at_load(module) else load()
+    four_bit.avoid_bfloat16_kernel(loaded)
     if module in LARGE_MODELS:
         LARGE_MODELS.add(loaded)
     if is_adapter:

@@ -2,6 +2,7 @@ import json
 import os
 import shlex
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,14 @@ def pytest_collection_modifyitems(items):
     """The longest files start first, so that neither worker is left with one at the end."""
     longest = ("tests/cluster/test_runs.py", "tests/test_devices.py", "tests/test_resuming.py")
     items.sort(key=lambda item: not item.nodeid.startswith(longest))
+
+
+@pytest.fixture(autouse=True)
+def usual_algorithms():
+    """`--deterministic` lasts for the process, and would change what later tests see."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture(scope="session")

@@ -26,8 +26,7 @@ def alphabetic(task, episode):
 @pytest.fixture
 def options(here, model_folder):
     sizes = {"max_new_tokens": 4, "tasks_per_step": 4, "group_size": 4, "lr": 1e-2}
-    yield {"model": model_folder, "reward": alphabetic} | sizes
-    torch.use_deterministic_algorithms(False)
+    return {"model": model_folder, "reward": alphabetic} | sizes
 
 
 def weights(folder):

@@ -59,8 +59,7 @@ def train(tmp_path):
         lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
         return list(map(json.loads, lines))
 
-    yield run
-    torch.use_deterministic_algorithms(False)
+    return run
 
 
 def assert_same_numbers(found, expected):

@@ -15,7 +15,7 @@ from saving import IDS, assert_apart, assert_same, logits
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ramet.model.allocator import mapped_files, page_out
-from ramet.model.four_bit import packed_layers, unpacked
+from ramet.model.four_bit import avoid_bfloat16_kernel, packed_layers, unpacked
 from ramet.model.load import load_model, load_weights
 from ramet.model.lora import Lora
 from ramet.model.model import Model
@@ -30,8 +30,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 192, "initializer_range": 0.1}
 def in_4bit(folder):
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     module = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
-    for layer in packed_layers(module).values():  # That kernel computes in bfloat16.
-        layer.support_avx512bf16_for_cpu = False
+    avoid_bfloat16_kernel(module)
     return module
 
 
@@ -101,6 +100,7 @@ def test_a_run_saves_an_adapter_for_the_4_bit_base_and_exports_the_sum(
     code = re.search(r"(?s)```python\n(.*?)\n\nmessages", Path("run/adapter/README.md").read_text())
     monkeypatch.chdir("run/adapter")
     exec(code[1], scope := {})
+    avoid_bfloat16_kernel(scope["model"])  # It fails on layers as narrow as these.
     torch.testing.assert_close(logits(scope["model"]), expected, atol=0.05, rtol=0)
 
 

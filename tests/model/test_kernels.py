@@ -270,6 +270,38 @@ def test_a_linear_layer_through_the_large_product(sizes, dtype, monkeypatch):
         matmul.linear(torch.ones(rows, inputs + 1), weight)
 
 
+@pytest.mark.skipif("avx512bw" not in FEATURES, reason="the stand-in for pairs needs AVX-512")
+@pytest.mark.parametrize("dtype", [torch.bfloat16], indirect=True, ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (6, 32, 64), (7, 33, 65), (301, 577, 47), (19, 3201, 1601), (3101, 5, 3)],
+)
+def test_the_large_product_of_pairs_rounds_once(sizes, dtype, monkeypatch):
+    native = "avx512_bf16" in FEATURES and "amx_bf16" not in FEATURES
+    flags = ("-march=native", "-DBFLOAT16") if native else PAIRS
+    monkeypatch.setattr(build, "load", lambda dtype: compiled(*flags))
+    monkeypatch.setattr(matmul, "_on_amd", lambda: True)
+    monkeypatch.setattr(matmul, "_NARROWEST", 1)
+    monkeypatch.setattr(matmul, "F", None)  # So nothing falls back on a library.
+    rows, inputs, outputs = sizes
+    # Small whole numbers have exact sums in float32, in any order.
+    states, weight, gradient = (
+        torch.randint(-9, 10, shape).to(dtype)
+        for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
+    )
+    exact = states.double() @ weight.double().T
+    total = matmul.add_linear(gradient.clone(), states, weight)
+    assert torch.equal(total, (exact + gradient).to(dtype))
+
+    weight.requires_grad_().main_grad = torch.full(weight.shape, 0.5)
+    out = matmul.linear(states.requires_grad_(), weight)
+    out.backward(gradient)
+    assert torch.equal(out, exact.to(dtype))
+    assert torch.equal(states.grad, (gradient.double() @ weight.double()).to(dtype))
+    assert torch.equal(weight.main_grad, 0.5 + gradient.float().T @ states.float())
+    assert weight.grad is None
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 @pytest.mark.parametrize("shape", [(1, 5), (1, 300, 48), (3, 2, 17)])
 def test_a_linear_layer_through_onednn(shape, monkeypatch):

@@ -1,104 +1,149 @@
-// The product of two large float32 matrices, for processors with sixteen registers of eight lanes.
+// The product of two large matrices: in float32 under AVX2, and in bfloat16 where words are pairs.
 //
 // Both are copied a piece at a time into panels that are read in order: narrow ones of `a`, which
 // stay in a core's own cache, and wide ones of `b`, which the cores share.
 
-#include "vectors.h"
+#include "kernels.h"
 
-#if LANES == 8 && !defined(BFLOAT16)
-#define DOWN 6  // A tile's sums take twelve of the registers.
-#define ACROSS 2
+#if defined(HAS_LINEAR) && (LANES == 8 || PACK == 2)
+#define DOWN 6  // A tile's sums take three quarters of the registers.
+#define ACROSS (LANES / 4)
 #define WIDE (ACROSS * LANES)
-#define DEPTH 576
+#define DEPTH (PACK == 2 ? 768 : 576)  // In words.
 #define ROWS 96
 #define COLUMNS 1536
 
 int omp_get_num_threads(void);  // Apple's clang has no omp.h.
 
-// to[k, i] = x[i * i_step + k * k_step], and 0 where i is `left` or more.
-INLINE void copy_panel(float *to, const float *x, long i_step, long k_step, long left, long depth,
-                       int width) {
-    long k = 0;
-    for (; left >= width && i_step == 1 && k < depth; k++) {
-        __builtin_prefetch(x + k * k_step + 2 * WIDE);
-        memcpy(to + k * width, x + k * k_step, width * sizeof(float));
-    }
-    // A narrow row's vector spills into the next row, so the last is left to the plain loop.
-    for (; left >= width && k_step == 1 && k + LANES + (width < LANES) <= depth; k += LANES)
-        for (int i = 0; i < width; i += LANES) {
-            vec square[LANES] = {0};
-            for (int n = 0; n < MIN(width, LANES); n++) square[n] = load(x + (i + n) * i_step + k);
-            transpose(square);
-            for (int n = 0; n < LANES; n++) store(to + (k + n) * width + i, square[n]);
-        }
-    for (; k < depth; k++)
-        for (int i = 0; i < width; i++)
-            to[k * width + i] = i < left ? x[i * i_step + k * k_step] : 0;
+// Its number [i, k] is at[i * i_step + k * k_step], and one of those steps is 1.
+typedef struct {
+    const real *at;
+    long i_step, k_step;
+} Factor;
+
+// A matrix of sums, which may be float32 where the factors are not.
+typedef struct {
+    void *at;
+    long is_float;
+} Sums;
+
+INLINE Factor from(Factor x, long i, long k) {
+    return (Factor){x.at + i * x.i_step + k * x.k_step, x.i_step, x.k_step};
+}
+
+// A word for each of the `left` numbers that lie side by side at `k`.
+INLINE vec words_across(Factor x, long k, long inner, long left) {
+    vec first = load_some(x.at + k * x.k_step, left);
+#if PACK == 2
+    vec second = k + 1 < inner ? load_some(x.at + (k + 1) * x.k_step, left) : all(0);
+    return (vec)((naturals)first >> 16 | (naturals)second);
+#endif
+    return first;
+}
+
+// Each panel gets [words, width] of the `count` rows of `x`, and zeros past the last. A narrow
+// row's vector spills into the next, so each panel has a `size` with room to spare.
+INLINE void copy_panels(word *to, Factor x, long count, long inner, int width, long size) {
+    long words = (inner + PACK - 1) / PACK;
+    for (long k = 0; x.k_step != 1 && k < words; k++)
+        for (long top = 0; top < count; top += width)
+            for (long i = top; i < top + width; i += LANES) {
+                for (int n = 0; n < PACK; n++)
+                    __builtin_prefetch(from(x, i, (k + 8) * PACK + n).at);
+                *(vec *)(to + top / width * size + k * width + i - top) =
+                    i < count ? words_across(from(x, i, 0), k * PACK, inner, count - i) : all(0);
+            }
+    for (long top = 0; x.k_step == 1 && top < count; top += width, to += size)
+        for (int i = 0; i < width; i += LANES)
+            for (long k = 0; k < words; k += LANES) {
+                vec square[LANES] = {0};
+                for (int n = 0; n < MIN(width, LANES); n++)
+                    if (top + i + n < count)
+                        square[n] = load_words(from(x, top + i + n, k * PACK).at, inner - k * PACK);
+                transpose(square);
+                for (int n = 0; n < LANES; n++) *(vec *)(to + (k + n) * width + i) = square[n];
+            }
 }
 
 // Inlined, it would share its registers with the loops around it.
-__attribute__((noinline)) static void tile(float *out, long step, const float *a, const vec *b,
-                                           long depth, int add) {
-    vec sums[DOWN][ACROSS] = {0};
-    for (int i = 0; i < DOWN; i++) __builtin_prefetch(out + i * step, 1);
-    for (long k = 0; k < depth; k++, a += DOWN, b += ACROSS) {
-        vec own[ACROSS] = {in_register(b[0]), in_register(b[1])};
-        for (int i = 0; i < DOWN; i++)
-            for (int j = 0; j < ACROSS; j++) sums[i][j] += all(a[i]) * own[j];
+__attribute__((noinline)) static void tile(vec *out, const word *a, const vec *b, long words) {
+    vec sums[DOWN][ACROSS] = {0}, own[ACROSS];
+    for (long k = 0; k < words; k++, a += DOWN, b += ACROSS) {
+        for (int j = 0; j < ACROSS; j++) own[j] = in_register(b[j]);
+        for (int i = 0; i < DOWN; i++) {
+            vec factor = in_register(all(a[i]));
+            for (int j = 0; j < ACROSS; j++) sums[i][j] = add_product(sums[i][j], factor, own[j]);
+        }
     }
     for (int i = 0; i < DOWN; i++)
-        for (int j = 0; j < ACROSS; j++) {
-            float *to = out + i * step + j * LANES;
-            if (add) store(to, load(to) + sums[i][j]);
-            else store(to, sums[i][j]);
-        }
+        for (int j = 0; j < ACROSS; j++) out[i * ACROSS + j] = sums[i][j];
 }
 
-// At an edge, only `rows` by `columns` of the tile lie within `out`.
-INLINE void any_tile(float *out, long step, const float *a, const vec *b, long depth, int add,
-                     long rows, long columns) {
-    if (rows >= DOWN && columns >= WIDE) return tile(out, step, a, b, depth, add);
-    float whole[DOWN * WIDE];
-    tile(whole, WIDE, a, b, depth, 0);
-    for (long i = 0; i < MIN(rows, DOWN); i++)
-        for (long j = 0; j < MIN(columns, WIDE); j++)
-            out[i * step + j] = whole[i * WIDE + j] + (add ? out[i * step + j] : 0);
+INLINE void *place(Sums sums, long at) {
+    return sums.is_float ? (void *)((float *)sums.at + at) : (real *)sums.at + at;
+}
+
+// `after` gets x, on top of any `before`. At an edge, only `left` of its lanes are wanted.
+INLINE void put(Sums after, Sums before, long at, vec x, long left) {
+    if (before.at && !before.is_float) x += load_some(place(before, at), left);
+    else if (before.at && left >= LANES) x += *(vec *)place(before, at);
+    else if (before.at) x += *(vec *)memcpy(&(vec){0}, place(before, at), left * sizeof(float));
+    if (!after.is_float) store_some(place(after, at), x, left);
+    else if (left >= LANES) *(vec *)place(after, at) = x;
+    else memcpy(place(after, at), &(vec[]){x}, left * sizeof(float));
 }
 
 // out[i, j] = the sum over k of a[i, k] * b[j, k], on top of what `out` holds if `add`.
-void product(float *out, const float *a, long a_step, long a_k_step, const float *b, long b_step,
-             long b_k_step, long height, long width, long inner, long add) {
-    long parts = (inner + DEPTH - 1) / DEPTH, tiles = (height + DOWN - 1) / DOWN;
-    float *wide = (float *)vectors(DEPTH * COLUMNS / LANES);
+void product(void *out, long out_is_float, const real *a, long a_step, long a_k_step,
+             const real *b, long b_step, long b_k_step, long height, long width, long inner,
+             long add) {
+    long all_words = (inner + PACK - 1) / PACK, parts = (all_words + DEPTH - 1) / DEPTH;
+    long tiles = (height + DOWN - 1) / DOWN, room = (all_words + parts - 1) / parts + 2 * LANES;
+    // Between the parts of a long product, its sums are never rounded.
+    int apart = parts > 1 && !out_is_float;
+    Sums result = {out, out_is_float}, so_far = {apart ? vectors(height * width / LANES) : out, 1};
+    word *wide = (word *)vectors(room * (MIN(width, COLUMNS) + WIDE) / LANES);
 #pragma omp parallel
     {
-        float *narrow = (float *)vectors(DEPTH * ROWS / LANES);
+        word *narrow = (word *)vectors(room * ROWS / LANES);
         long threads = omp_get_num_threads();
         long blocks = (height + ROWS * threads - 1) / (ROWS * threads) * threads;
         for (long left = 0; left < width; left += COLUMNS)
             for (long part = 0; part < parts; part++) {
-                long k = inner * part / parts, depth = inner * (part + 1) / parts - k;
+                long k = all_words * part / parts * PACK;
+                long words = all_words * (part + 1) / parts - k / PACK;
+                long depth = MIN(words * PACK, inner - k);
                 long columns = MIN(COLUMNS, width - left);
+                Sums before = part ? so_far : add ? result : (Sums){0};
+                Sums after = part + 1 < parts ? so_far : result;
 #pragma omp for
                 for (long j = 0; j < columns; j += WIDE)
-                    copy_panel(wide + j * depth, b + (left + j) * b_step + k * b_k_step, b_step,
-                               b_k_step, columns - j, depth, WIDE);
+                    copy_panels(wide + j * room, from((Factor){b, b_step, b_k_step}, left + j, k),
+                                MIN(WIDE, columns - j), depth, WIDE, 0);
 #pragma omp for schedule(dynamic)
                 for (long block = 0; block < blocks; block++) {
                     long top = tiles * block / blocks * DOWN;
                     long rows = MIN(tiles * (block + 1) / blocks * DOWN, height) - top;
-                    for (long i = 0; i < rows; i += DOWN)
-                        copy_panel(narrow + i * depth, a + (top + i) * a_step + k * a_k_step,
-                                   a_step, a_k_step, rows - i, depth, DOWN);
+                    copy_panels(narrow, from((Factor){a, a_step, a_k_step}, top, k), rows, depth,
+                                DOWN, room * DOWN);
                     for (long j = 0; j < columns; j += WIDE)
-                        for (long i = 0; i < rows; i += DOWN)
-                            any_tile(out + (top + i) * width + left + j, width, narrow + i * depth,
-                                     (vec *)(wide + j * depth), depth, add || part, rows - i,
-                                     columns - j);
+                        for (long i = 0; i < rows; i += DOWN) {
+                            long corner = (top + i) * width + left + j;
+                            for (int n = 0; n < DOWN; n++)
+                                for (int m = 0; m < WIDE; m += 16)
+                                    __builtin_prefetch(place(after, corner + n * width + m), 1);
+                            vec sums[DOWN][ACROSS];
+                            tile(*sums, narrow + i * room, (vec *)(wide + j * room), words);
+                            for (long n = 0; n < MIN(DOWN, rows - i); n++)
+                                for (long m = 0; m < MIN(WIDE, columns - j); m += LANES)
+                                    put(after, before, corner + n * width + m, sums[n][m / LANES],
+                                        columns - j - m);
+                        }
                 }
             }
         free(narrow);
     }
     free(wide);
+    if (apart) free(so_far.at);
 }
 #endif

@@ -1,8 +1,9 @@
 """Faster linear layers on a CPU.
 
 A decoding step multiplies a few rows by every weight, which `kernels/linear.c` does without
-rearranging the weight. MKL keeps its best kernels from AMD's processors. There the other float32
-matmuls go to `kernels/product.c` under AVX2, and otherwise to oneDNN.
+rearranging the weight. MKL keeps its best kernels from AMD's processors. There the other matmuls
+go to `kernels/product.c`: those in float32 under AVX2, and those in bfloat16 under AVX-512 BF16.
+The rest in float32 go to oneDNN.
 """
 
 import ctypes
@@ -21,6 +22,8 @@ from ramet.model.kernels.interface import Kernels
 FEW_ROWS = 160
 _MOST_THREADS = 8
 """`product.c` deals out only rows, and has too few of them for more."""
+_NARROWEST = 64
+"""In bfloat16, `product.c` is slower than torch on a matrix that is narrower, such as LoRA's."""
 
 
 def quicken_matmuls(module: nn.Module) -> None:
@@ -31,15 +34,15 @@ def quicken_matmuls(module: nn.Module) -> None:
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest means on this processor."""
-    if states.dtype == weight.dtype == torch.float32 and states.numel():
-        multiply = _Matmul.apply if torch.is_grad_enabled() else _float32_linear
-        return multiply(states, weight, bias)
+    is_float = states.dtype == weight.dtype == torch.float32
+    if states.numel() and (is_float or _own_kernels(states, weight)):
+        return (_Matmul.apply if torch.is_grad_enabled() else _linear)(states, weight, bias)
     return F.linear(states, weight, bias)
 
 
 def add_linear(total: Tensor, states: Tensor, weight: Tensor) -> Tensor:
     """`total += states @ weight.T`, for matrices and with no graph."""
-    if total.is_contiguous() and (kernels := _own_kernels(total, states, weight)):
+    if total.is_contiguous() and (kernels := _own_kernels(states, weight)):
         if total.numel():
             _multiply(kernels, total, states, weight, add=True)
         return total
@@ -72,7 +75,7 @@ class _Matmul(torch.autograd.Function):
         # A frozen weight, as under LoRA, needs no record of its input.
         ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
         ctx.weight = weight
-        return _float32_linear(states, weight, bias)
+        return _linear(states, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -87,14 +90,17 @@ class _Matmul(torch.autograd.Function):
 
 def weight_gradient(weight: Tensor, gradient: Tensor, states: Tensor) -> Tensor | None:
     """What autograd is to add to the weight's gradient; or None, if that has been done here."""
-    if not weight.is_leaf or weight.grad is None:
+    total = weight.grad if weight.is_leaf else None
+    if _own_kernels(gradient.T, states.T):  # It can add to a float32 master's gradient.
+        total = getattr(weight, "main_grad", total)
+    if total is None:
         return linear(gradient.T, states.T)
     # Made apart and then added, it would cross the memory three more times.
-    add_linear(weight.grad, gradient.T, states.T)
+    add_linear(total, gradient.T, states.T)
     return None
 
 
-def _float32_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (kernels := _own_kernels(states, weight)):
         return (_onednn if _onednn_pays() else F.linear)(states, weight, bias)
     out = states.new_empty((*states.shape[:-1], len(weight)))
@@ -103,17 +109,24 @@ def _float32_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     return out if bias is None else out.add_(bias)
 
 
-def _own_kernels(*tensors: Tensor) -> Kernels | None:
-    suited = _on_amd() and torch.get_num_threads() <= _MOST_THREADS
-    return kernels_for(*tensors, kernel="product") if suited else None
+def _own_kernels(states: Tensor, weight: Tensor) -> Kernels | None:
+    wide = weight.dtype == torch.float32 or _least_size(states, weight) >= _NARROWEST
+    suited = wide and _on_amd() and torch.get_num_threads() <= _MOST_THREADS
+    return kernels_for(states, weight, kernel="product") if suited else None
+
+
+def _least_size(states: Tensor, weight: Tensor) -> int:
+    return min(states.shape[:-1].numel(), *weight.shape)
 
 
 def _multiply(kernels: Kernels, out: Tensor, a: Tensor, b: Tensor, *, add: bool) -> None:
-    """`out` gets `a @ b.T`. The factors may have any strides."""
+    """`out` gets `a @ b.T`. It may be float32 where they are not."""
     if a.shape[1] != b.shape[1] or out.shape != (len(a), len(b)):
         raise ValueError(f"{list(a.shape)} does not fit a weight of {list(b.shape)}")
-    left, right = ((ctypes.c_void_p(x.data_ptr()), *x.stride()) for x in (a, b))
-    kernels("product", out, *left, *right, *out.shape, a.shape[1], int(add))
+    factors = [x if 1 in x.stride() else x.contiguous() for x in (a, b)]
+    left, right = ((ctypes.c_void_p(x.data_ptr()), *x.stride()) for x in factors)
+    is_float = out.dtype == torch.float32
+    kernels("product", out, is_float, *left, *right, *out.shape, a.shape[1], add)
 
 
 def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -9,18 +9,14 @@
 
 #define TILE (8 * PACK)  // Sums that are kept in registers at once, for a single vector.
 #define CHUNK 32         // Keys that are held in the first-level cache at once.
-#if LANES == 8
-// Under AVX2, a product that loads its own factor waits for it. So three vectors share each load.
-#define ABREAST 3
-#define BANDS 8  // Most in a block.
-#else
-#define ABREAST 1
-#define BANDS 4
-#endif
-#define DOWN(across) (across > 1 ? 4 : TILE)
+// A product that loads its own factor waits for it. So several vectors share each load.
+#define ABREAST (LANES == 16 ? 4 : LANES == 8 ? 3 : 1)
+#define BANDS (LANES == 8 ? 8 : 4)  // Most in a block.
+#define DOWN(across) (across == 1 ? TILE : across == 2 && LANES == 16 ? 8 : 4)
 
 typedef struct {
     long first, stop;
+    uint64_t see_all;  // The lanes that see every key of a chunk.
 } Bands;
 
 typedef struct {
@@ -64,7 +60,8 @@ INLINE void multiply(vec *sums, const void *a, const vec *b, Steps step, long co
      : b->span * LANES == 128 ? function(__VA_ARGS__, 128 / LANES) \
                               : function(__VA_ARGS__, b->span))
 #define WITH_SIZES(left, ...) \
-    (left > 2   ? WITH_SPAN(__VA_ARGS__, ABREAST) \
+    (left > 3   ? WITH_SPAN(__VA_ARGS__, ABREAST) \
+     : left > 2 ? WITH_SPAN(__VA_ARGS__, MIN(3, ABREAST)) \
      : left > 1 ? WITH_SPAN(__VA_ARGS__, MIN(2, ABREAST)) \
                 : WITH_SPAN(__VA_ARGS__, 1))
 
@@ -97,15 +94,17 @@ INLINE ints sees(const Block *b, long band, long key) {
 
 // From the first band that sees any of these keys to the last.
 INLINE Bands readers(const Block *b, long first, long count) {
-    uint64_t bits = 0;
-    for (long key = first; key < first + count; key++) bits |= b->seen_by[key];
-    return (Bands){__builtin_ctzll(bits) / LANES, (63 - __builtin_clzll(bits)) / LANES + 1};
+    uint64_t any = 0, each = ~any;
+    for (long key = first; key < first + count; key++)
+        any |= b->seen_by[key], each &= b->seen_by[key];
+    return (Bands){__builtin_ctzll(any) / LANES, (63 - __builtin_clzll(any)) / LANES + 1, each};
 }
 
 // Puts `hidden` in the lanes that do not see their key. On a shared prefix there are none.
-INLINE void mask(const Block *b, long band, vec *scores, long first, long count, float hidden) {
-    for (long key = 0; key < count; key++)
-        if (~b->seen_by[first + key] >> band * LANES & ((1 << LANES) - 1))
+INLINE void mask(const Block *b, Bands some, long band, vec *scores, long first, long count,
+                 float hidden) {
+    if (~some.see_all >> band * LANES & ((1 << LANES) - 1))
+        for (long key = 0; key < count; key++)
             scores[key] = where(sees(b, band, first + key), scores[key], all(hidden));
 }
 
@@ -215,7 +214,8 @@ INLINE void spread_some(const Block *b, Bands some, vec *totals, const vec *rows
         vec sums[ABREAST][TILE] = {0}, *own[TILE];
         for (int i = 0; i < DOWN(across); i++) {
             own[i] = totals + place(b, first + MIN(key + i, count - 1)) * span;
-            __builtin_prefetch(own[i], 1), __builtin_prefetch(own[i] + across - 1, 1);
+            vec *later = totals + place(b, MIN(first + key + i + CHUNK, b->keys - 1)) * span;
+            for (int n = 0; n < across; n += 16 / LANES) __builtin_prefetch(later + n, 0, 2);
         }
         EACH_BAND(some)
             multiply(*sums, weights[band] + key / PACK, rows + band * span * LANES, steps,
@@ -265,12 +265,12 @@ void attend(real *out, float *normalizers, const real *q, const real *k, const r
             EACH_BAND(some) {
                 vec *score = scores[band], top = tops[band], total = {0};
                 for (long key = 0; key < count; key++) score[key] *= plan->scale;
-                mask(b, band, score, first, count, -INFINITY);
+                mask(b, some, band, score, first, count, -INFINITY);
                 for (long key = 0; key < count; key++) top = larger(top, score[key]);
                 for (long key = 0; key < count; key++)
                     total += score[key] = exponential(score[key] - top);
                 // What has been summed so far was weighted against a lower top.
-                if (sum(top - tops[band]) != 0) {
+                if (memcmp(&top, tops + band, sizeof top)) {
                     vec shrink = exponential(tops[band] - top);
                     for (long d = 0; d < size; d++) columns[band][d] *= shrink;
                     totals[band] *= shrink, tops[band] = top;
@@ -325,7 +325,7 @@ void attend_back(real *dq, vec *dk, vec *dv, const real *dout, const real *out,
                     vec *weight = weights[band], *slope = slopes[band];
                     for (long key = 0; key < count; key++)
                         weight[key] = exponential(weight[key] * plan->scale - normalizer[band]);
-                    mask(b, band, weight, first, count, 0);
+                    mask(b, some, band, weight, first, count, 0);
                     for (long key = 0; key < count; key++)
                         slope[key] = weight[key] * (slope[key] - mean[band]) * plan->scale;
                 }

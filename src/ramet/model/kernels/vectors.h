@@ -7,6 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __AVX512BW__
+#include <immintrin.h>
+#endif
+
 #if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
@@ -58,7 +62,13 @@ INLINE void store_some(real *to, vec x, long left) {
 
 INLINE vec all(float x) { return x - (vec){0}; }
 INLINE vec where(ints mask, vec a, vec b) { return (vec)(((ints)a & mask) | ((ints)b & ~mask)); }
+
+// The compiler does not see that this is one instruction.
+#ifdef __AVX512BW__
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+#else
 INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+#endif
 
 // Tuning for AMD, GCC would load a factor anew for each of its products, and lose a third.
 INLINE vec in_register(vec x) {
@@ -73,7 +83,6 @@ INLINE vec in_register(vec x) {
 typedef float word __attribute__((may_alias));
 
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
-#include <immintrin.h>
 #define PACK 2
 
 INLINE vec add_product(vec to, vec a, vec b) {

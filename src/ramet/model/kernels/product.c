@@ -58,11 +58,22 @@ INLINE void copy_panels(word *to, Factor x, long count, long inner, int width, l
             for (long k = 0; k < words; k += LANES) {
                 vec square[LANES] = {0};
                 for (int n = 0; n < MIN(width, LANES); n++)
-                    if (top + i + n < count)
-                        square[n] = load_words(from(x, top + i + n, k * PACK).at, inner - k * PACK);
+                    if (top + i + n < count) {
+                        const real *own = from(x, top + i + n, k * PACK).at;
+                        square[n] = load_words(own, inner - k * PACK);
+                        __builtin_prefetch(own + MIN(width, LANES) * x.i_step, 0, 2);
+                    }
                 transpose(square);
                 for (int n = 0; n < LANES; n++) *(vec *)(to + (k + n) * width + i) = square[n];
             }
+}
+
+// Asks for the memory of one of the `shares` of [count, inner].
+INLINE void fetch(Factor x, long count, long inner, long share, long shares) {
+    long runs = x.k_step == 1 ? count : inner, length = x.k_step == 1 ? inner : count;
+    for (long run = runs * share / shares; run < runs * (share + 1) / shares; run++)
+        for (long n = 0, line = 64 / sizeof(real); n < length + line - 1; n += line)
+            __builtin_prefetch(x.at + run * MAX(x.i_step, x.k_step) + n, 0, 2);
 }
 
 // Inlined, it would share its registers with the loops around it.
@@ -91,6 +102,14 @@ INLINE void put(Sums after, Sums before, long at, vec x, long left) {
     if (!after.is_float) store_some(place(after, at), x, left);
     else if (left >= LANES) *(vec *)place(after, at) = x;
     else memcpy(place(after, at), &(vec[]){x}, left * sizeof(float));
+}
+
+// Of a tile's sums, `rows` by `columns` lie within the result.
+INLINE void put_tile(Sums after, Sums before, long corner, long step, vec sums[][ACROSS], long rows,
+                     long columns) {
+    for (long n = 0; n < rows; n++)
+        for (long m = 0; m < columns; m += LANES)
+            put(after, before, corner + n * step + m, sums[n][m / LANES], columns - m);
 }
 
 // out[i, j] = the sum over k of a[i, k] * b[j, k], on top of what `out` holds if `add`.
@@ -124,20 +143,25 @@ void product(void *out, long out_is_float, const real *a, long a_step, long a_k_
                 for (long block = 0; block < blocks; block++) {
                     long top = tiles * block / blocks * DOWN;
                     long rows = MIN(tiles * (block + 1) / blocks * DOWN, height) - top;
-                    copy_panels(narrow, from((Factor){a, a_step, a_k_step}, top, k), rows, depth,
-                                DOWN, room * DOWN);
+                    Factor own = from((Factor){a, a_step, a_k_step}, top, k);
+                    copy_panels(narrow, own, rows, depth, DOWN, room * DOWN);
+                    // The rows that this thread is likely to copy next arrive while it multiplies.
+                    Factor next = from(own, threads * rows, 0);
+                    long share = 0, shares = MAX(columns / WIDE * (rows / DOWN), 1);
                     for (long j = 0; j < columns; j += WIDE)
                         for (long i = 0; i < rows; i += DOWN) {
                             long corner = (top + i) * width + left + j;
                             for (int n = 0; n < DOWN; n++)
                                 for (int m = 0; m < WIDE; m += 16)
                                     __builtin_prefetch(place(after, corner + n * width + m), 1);
+                            if (block + threads < blocks) fetch(next, rows, depth, share++, shares);
                             vec sums[DOWN][ACROSS];
                             tile(*sums, narrow + i * room, (vec *)(wide + j * room), words);
-                            for (long n = 0; n < MIN(DOWN, rows - i); n++)
-                                for (long m = 0; m < MIN(WIDE, columns - j); m += LANES)
-                                    put(after, before, corner + n * width + m, sums[n][m / LANES],
-                                        columns - j - m);
+                            if (rows - i >= DOWN && columns - j >= WIDE)
+                                put_tile(after, before, corner, width, sums, DOWN, WIDE);
+                            else
+                                put_tile(after, before, corner, width, sums, MIN(DOWN, rows - i),
+                                         MIN(WIDE, columns - j));
                         }
                 }
             }

@@ -32,13 +32,21 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 typedef uint32_t naturals __attribute__((vector_size(4 * LANES)));
 
 INLINE vec load(const real *from) {
+#ifdef __AVX512BW__  // GCC would widen each half by itself.
+    return (vec)((naturals)_mm512_cvtepu16_epi32((__m256i)*(const halves *)from) << 16);
+#else
     return (vec)(__builtin_convertvector(*(const halves *)from, naturals) << 16);
+#endif
 }
 
 // Rounds to the nearest, and ties to even. A NaN stays one.
 INLINE void store(real *to, vec x) {
+#ifdef __AVX512BF16__
+    *(halves *)to = (halves)_mm512_castsi512_si256((__m512i)_mm512_cvtne2ps_pbh(x, x));
+#else
     naturals bits = (naturals)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     *(halves *)to = __builtin_convertvector(rounded | (naturals)(x != x), halves);
+#endif
 }
 #else
 typedef float real;

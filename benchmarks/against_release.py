@@ -37,7 +37,7 @@ def run(source: Path, options: dict, folder: Path) -> tuple[float, float]:
         command = [sys.executable, "-m", "ramet", "train", *flags, "--ignore-eos", f"--out={out}"]
         env, metrics = os.environ | {"PYTHONPATH": str(source)}, Path(out, "metrics.jsonl")
         start = time.perf_counter()
-        with subprocess.Popen([*command, "--quiet"], env=env, cwd=folder, stdout=sys.stderr) as own:
+        with subprocess.Popen(command, env=env, cwd=folder, stdout=sys.stderr) as own:
             while own.poll() is None and not (metrics.exists() and metrics.stat().st_size):
                 time.sleep(0.05)
             first = time.perf_counter() - start

@@ -39,7 +39,7 @@ def test_training_leaves_them_out_with_a_count(db, caplog, options, trained):
 
 def test_sampling_keeps_them(db):
     job = job_of(db, rows("q", "fish", "dog"), split="training")
-    assert [task.id for task in sampling_set(job, job.episode_spec())] == ["q0", "q1"]
+    assert [task.id for task in sampling_set(job, job.episode_spec())[0]] == ["q0", "q1"]
 
 
 def test_nothing_but_empty_golds_is_refused(db):

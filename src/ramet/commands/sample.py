@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ def sample(job: Job, display: Display) -> dict[str, Any]:
     with ExitStack() as stack:
         job, old = stack.enter_context(reopened(job, "sample", ("limit", "range")))
         spec = job.episode_spec(scored=job.has_reward)
-        tasks, totals = sampling_set(job, spec), _Totals()
+        (tasks, broken), totals = sampling_set(job, spec), _Totals()
         for tree in trees_so_far(old, "samples", tasks) if old else ():
             totals.add(tree)
         strategy = RolloutStrategy(job.with_database, job.objects)
@@ -39,7 +39,7 @@ def sample(job: Job, display: Display) -> dict[str, Any]:
         run = stack.enter_context(started(job, old, "sample"))
         done = f", {totals.tasks:,} of them done" if old else ""
         sampler.introduce(display, f"{len(tasks):,} tasks{done}; writing to {run.path}")
-        with _writer(run, totals, len(tasks), display) as write:
+        with _writer(run, totals, len(tasks), display, broken) as write:
             sampler.keep_tokenizer(run)
             sampler.loop.run(sampler.search(strategy, tasks, "sample", write, totals.tasks))
         return _finish(run, totals, strategy, display, sampler.usage(), judged=job.has_reward)
@@ -117,11 +117,16 @@ class _Totals:
 
 @contextmanager
 def _writer(
-    run: RunFolder, totals: _Totals, count: int | None, display: Display
+    run: RunFolder,
+    totals: _Totals,
+    count: int | None,
+    display: Display,
+    broken: Container[str] = (),
 ) -> Iterator[Callable[[Tree], None]]:
     """Trees that hold only failures wait for one that does not.
 
     So when a server goes down, the run stops with those tasks still to do, rather than marked done.
+    Tasks that were known to be `broken` are no sign of that.
     """
     failures, held = Failures(64), list[Tree]()
 
@@ -138,17 +143,21 @@ def _writer(
         held.append(tree)
         if is_known(tree.episodes()) and "error" not in tree.search:
             flush()
-        elif len(held) >= 32:
+        elif len(unexpected()) >= 32:
             raise hopeless()
 
+    def unexpected() -> list[Tree]:
+        return [tree for tree in held if tree.task.id not in broken]
+
     def hopeless() -> InputError:
-        cause = held[0].search.get("error") or held[0].episodes()[0].error
-        return InputError(f"{held[0].task.origin}: {cause} ({len(held)} tasks in a row failed)")
+        failed = unexpected()
+        cause = failed[0].search.get("error") or failed[0].episodes()[0].error
+        return InputError(f"{failed[0].task.origin}: {cause} ({len(failed)} tasks in a row failed)")
 
     try:
         with display.bar("sampling") as progress:
             yield write
-            if held and not totals.tasks:
+            if unexpected() and not totals.tasks:
                 raise hopeless()
             flush()
     except (InputError, KeyboardInterrupt):

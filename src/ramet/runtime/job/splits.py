@@ -93,8 +93,11 @@ def evaluation_set(job: Job, spec: EpisodeSpec, *, every_row: bool) -> list[Task
     return tasks
 
 
-def sampling_set(job: Job, spec: EpisodeSpec) -> list[Task]:
-    """`split`, then `range`, then `limit`. With every row, a broken task is kept, and fails."""
+def sampling_set(job: Job, spec: EpisodeSpec) -> tuple[list[Task], set[str]]:
+    """The tasks, by `split`, then `range`, then `limit`; and the ids of those that are broken.
+
+    With every row, a broken task is kept, and fails.
+    """
     config, screen = job.config, _Screen(spec)
     if config.split == "all":
         tasks = job.tasks("data")
@@ -108,8 +111,9 @@ def sampling_set(job: Job, spec: EpisodeSpec) -> list[Task]:
     if not (chosen := tasks[start:stop][: config.limit]):
         asked = f"--range {config.range}" if config.range else f"--split {config.split}"
         raise InputError(f"{asked} holds no task: there are {len(tasks):,}")
-    screen.report("count as failed", fatal=len(screen.sound(chosen)) < len(chosen) / 2)
-    return chosen
+    sound = screen.sound(chosen)
+    screen.report("count as failed", fatal=len(sound) < len(chosen) / 2)
+    return chosen, {task.id for task in chosen} - {task.id for task in sound}
 
 
 def _check_columns(job: Job, tasks: list[Task]) -> None:

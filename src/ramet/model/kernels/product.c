@@ -157,6 +157,7 @@ void product(void *out, long out_is_float, const real *a, long a_step, long a_k_
                             if (block + threads < blocks) fetch(next, rows, depth, share++, shares);
                             vec sums[DOWN][ACROSS];
                             tile(*sums, narrow + i * room, (vec *)(wide + j * room), words);
+                            // With constant sizes, a whole tile needs no test for an edge.
                             if (rows - i >= DOWN && columns - j >= WIDE)
                                 put_tile(after, before, corner, width, sums, DOWN, WIDE);
                             else

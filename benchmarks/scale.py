@@ -10,25 +10,24 @@ from itertools import product
 import compare
 import numpy as np
 import psutil
-import torch
 import workload
 
 import ramet
 from ramet.learner.batch import Batch, Sample
 from ramet.learner.learner import Learner
 from ramet.learner.objective import Objective
+from ramet.model.device import Device
 from ramet.model.load import load_model
 from ramet.model.source import Source
 
 
 def episodes() -> None:
-    """With reuse and without, as its budget covers all of a small step and little of a large one.
-
-    The large step gets no warm-up, which can only count against it.
-    """
-    peak = partial(compare.peak_flops, torch.float32, torch.device("cpu"))
-    for reuse, (scale, count) in product((0, 2048), ((1, 4), (10, 1))):
+    """With reuse and without: its budget covers all of a small step and little of a large one."""
+    device = Device.named()
+    peak = partial(compare.peak_flops, device.dtype(), device.torch)
+    for reuse, (scale, count) in product((2048, 0), ((1, 5), (10, 2))):
         flags = ["short", f"--steps={count}", f"--scale={scale}", f"--reuse-mb={reuse}"]
+        flags.append("--dtype=auto")
         found = compare.measure(peak, sys.executable, "ramet", flags, {})
         print(
             f"{64 * scale} episodes, --reuse-mb {reuse}: {found['tokens']} tokens, "

@@ -4,8 +4,9 @@
 
 Both get the same pairs, prompts, gold queries and reward. The clock runs from the start of each
 side's process, and stands still while a snapshot is saved. All snapshots are judged afterwards, by
-`ramet eval`. TRL has ramet's rates and numbers of steps unless it is given its own. Choose those
-with `--validation`, which judges on a quarter of the training pairs in place of the unseen ones.
+`ramet eval`. TRL has ramet's rates, batches and numbers of steps unless it is given its own. Choose
+those with `--validation`, which judges on a quarter of the training pairs in place of the unseen.
+If TRL never comes near the better final score, all of its time is counted, and no more.
 """
 
 import argparse
@@ -107,9 +108,12 @@ def train_trl(args: argparse.Namespace) -> None:
         return [judge(tasks[n], own).value for n, own in zip(task, episodes, strict=True)]
 
     class Snapshot(TrainerCallback):
+        def __init__(self, every: int) -> None:
+            self.every = every
+
         def on_step_end(self, settings, state, control, model, **others) -> None:
             snapshots.end_step()
-            if state.global_step % args.every == 0 or state.global_step == state.max_steps:
+            if state.global_step % self.every == 0 or state.global_step == state.max_steps:
                 snapshots.take(lambda out: [x.save_pretrained(out) for x in (model, tokenizer)])
 
     def settings(batch: int, lr: float, steps: int, warmup: int, decay: float) -> dict:
@@ -125,9 +129,12 @@ def train_trl(args: argparse.Namespace) -> None:
         }
 
     lr, steps = args.trl_sft_lr or 10 * ours["lr"], args.trl_sft_steps or summary["sft_steps"]
-    config = SFTConfig(**settings(ours["sft_batch_size"], lr, steps, 3, 1 / 3), max_length=None)
+    batch = args.trl_sft_batch or ours["sft_batch_size"]
+    config = SFTConfig(**settings(batch, lr, steps, 3, 1 / 3), max_length=None)
+    # Both sides have a snapshot after the same numbers of examples.
+    callbacks = [Snapshot(args.every * ours["sft_batch_size"] // batch)]
     dataset = Dataset.from_list(examples)
-    supervised = SFTTrainer(ours["model"], config, train_dataset=dataset, callbacks=[Snapshot()])
+    supervised = SFTTrainer(ours["model"], config, train_dataset=dataset, callbacks=callbacks)
     supervised.train()
     if not (steps := summary["steps"] if args.trl_steps is None else args.trl_steps):
         return
@@ -145,9 +152,9 @@ def train_trl(args: argparse.Namespace) -> None:
         loss_type="dr_grpo",
         scale_rewards="none",
     )
-    dataset = Dataset.from_list(prompts)
+    dataset, callbacks = Dataset.from_list(prompts), [Snapshot(args.every)]
     GRPOTrainer(
-        model, reward, config, dataset, processing_class=tokenizer, callbacks=[Snapshot()]
+        model, reward, config, dataset, processing_class=tokenizer, callbacks=callbacks
     ).train()
 
 
@@ -194,7 +201,7 @@ def main() -> None:
     add("--minutes", type=float, help="ramet's, in place of the recipe's")
     for name in ("--trl-sft-lr", "--trl-lr"):
         add(name, type=float)
-    for name in ("--trl-sft-steps", "--trl-steps"):
+    for name in ("--trl-sft-batch", "--trl-sft-steps", "--trl-steps"):
         add(name, type=int)
     add("--trl-micro-batch", type=int, default=4)
     add("--attention", default="sdpa", choices=["eager", "sdpa"], help="TRL's")
@@ -216,7 +223,7 @@ def main() -> None:
             print(
                 f"seed {seed}, {side}: {goal:.1%} after {reached[side]:.0f} s. {shown}", flush=True
             )
-        ratios.append(reached["trl"] / reached["ramet"])
+        ratios.append(min(reached["trl"], curves["trl"][-1][0]) / reached["ramet"])
     print(f"TRL takes {statistics.median(ratios):.1f} times as long, as the median of the seeds.")
 
 

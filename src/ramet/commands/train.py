@@ -43,5 +43,8 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # This moves them to the oldest generation without the two searches on the way there.
+        gc.freeze()
+        gc.unfreeze()
         if was_on:
             gc.enable()

@@ -65,7 +65,6 @@ INLINE void multiply(vec *sums, const void *a, const vec *b, Steps step, long co
      : left > 1 ? WITH_SPAN(__VA_ARGS__, MIN(2, ABREAST)) \
                 : WITH_SPAN(__VA_ARGS__, 1))
 
-INLINE long round_up(long n, long step) { return (n + step - 1) / step * step; }
 INLINE long span_of(long dim) { return round_up(round_up(dim, TILE), LANES * PACK) / LANES; }
 long padded_dim(long dim) { return span_of(dim) * LANES; }
 long lanes(void) { return LANES; }
@@ -166,6 +165,61 @@ static void read_chunk(const Block *b, vec *chunk, const real *states, long firs
     else read_rows(b, chunk, states, first, count, b->plan.dim);
 }
 
+#ifdef TILES
+// dots[band, key] = the product of a chunk's row with each lane's column.
+static void dot(const Block *b, Bands some, vec dots[][CHUNK], const vec *chunk, const vec *columns,
+                long count) {
+    for (long band = some.first, size = b->span * LANES; band < some.stop; band += 2)
+        multiply_tiles((Grid){dots[band], LANES, CHUNK, 1},
+                       (Grid){chunk, LANES * b->packed, 1, b->packed},
+                       (Grid){columns + band * size, size, LANES, 1}, b->packed,
+                       some.stop - band, 0);
+}
+
+// Each lane's column += a chunk's rows, packed down, under its weights. This uses up the weights.
+static void mix(const Block *b, Bands some, vec *columns, const vec *chunk, vec weights[][CHUNK],
+                long count) {
+    long size = b->span * LANES;
+    vec turned[size];
+    for (long s = 0; s < b->span; s++) {
+        vec square[LANES];
+        for (int pair = 0; pair < LANES; pair++)
+            square[pair] = 2 * pair < count ? chunk[pair * b->span + s] : all(0);
+        transpose(square);
+        for (int d = 0; d < LANES; d++) turned[s * LANES + d] = square[d];
+    }
+    EACH_BAND(some) for (long key = 0; key < CHUNK; key += 2) {
+        const vec *pair = weights[band] + key;
+        weights[band][key / 2] = key < count ? pack(pair[0], key + 1 < count ? pair[1] : all(0)) : all(0);
+    }
+    for (long band = some.first; band < some.stop; band += 2)
+        for (long d = 0; d < size; d += 2 * LANES)
+            multiply_tiles((Grid){columns + band * size + d, LANES, size, 1},
+                           (Grid){turned + d, LANES, 0, 1}, (Grid){weights[band], CHUNK, 0, 1}, 1,
+                           some.stop - band, 1);
+}
+
+// Each key's row of `totals` += the lanes' rows, packed down, under their weights.
+static void spread(const Block *b, Bands some, vec *totals, const vec *rows, vec weights[][CHUNK],
+                   long first, long count) {
+    // A tile's row holds the weights of two bands.
+    long span = b->span, from = some.first / 2, depth = (some.stop + 1) / 2 - from;
+    vec narrow[BANDS / 2][CHUNK], sums[CHUNK][span];
+    for (long n = 0, band = 2 * from; n < depth; n++, band += 2)
+        for (long key = 0; key < CHUNK; key++)
+            narrow[n][key] = (vec)_mm512_cvtne2ps_pbh(
+                band + 1 < some.stop ? weights[band + 1][key] : all(0),
+                band >= some.first ? weights[band][key] : all(0));
+    for (long s = 0; s < span; s += 2)
+        multiply_tiles((Grid){*sums + s, LANES * span, 1, span}, (Grid){*narrow, LANES, CHUNK, 1},
+                       (Grid){rows + from * LANES * span + s, 1, LANES * span, span}, depth, 2, 0);
+    for (long key = 0; key < count; key++) {
+        vec *own = totals + place(b, first + key) * span;
+        vec *later = totals + place(b, MIN(first + key + CHUNK, b->keys - 1)) * span;
+        for (long s = 0; s < span; s++) own[s] += sums[key][s], __builtin_prefetch(later + s, 0, 2);
+    }
+}
+#else
 INLINE void dot_some(vec *dots, const vec *chunk, const vec *columns, long count, int across,
                      long span) {
     Steps steps = {TILE, span / PACK * LANES, 1, span * LANES, 1};
@@ -218,7 +272,7 @@ INLINE void spread_some(const Block *b, Bands some, vec *totals, const vec *rows
             for (int n = 0; n < across; n += 16 / LANES) __builtin_prefetch(later + n, 0, 2);
         }
         EACH_BAND(some)
-            multiply(*sums, weights[band] + key / PACK, rows + band * span * LANES, steps,
+            multiply(*sums, weights[band] + key / PACK, rows + band * span * LANES / PACK, steps,
                      LANES / PACK, across);
         for (int i = 0; i < DOWN(across); i++)
             for (int n = 0; n < across; n++)
@@ -240,6 +294,7 @@ static void spread(const Block *b, Bands some, vec *totals, const vec *rows, vec
     for (long s = 0; s < b->span; s += ABREAST)
         WITH_SIZES(b->span - s, spread_some, b, some, totals + s, rows + s, weights, first, count);
 }
+#endif
 
 // `normalizers` gets the log of each query's sum of exponentials, for the backward pass.
 void attend(real *out, float *normalizers, const real *q, const real *k, const real *v,
@@ -251,6 +306,7 @@ void attend(real *out, float *normalizers, const real *q, const real *k, const r
         vec q_columns[BANDS][size], columns[BANDS][size], tops[BANDS], totals[BANDS] = {0};
         vec keys[CHUNK * b->packed], values[CHUNK * b->packed], scores[BANDS][CHUNK];
         memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
+        start_tiles();
         EACH_BAND(b->bands) {
             read_band(b, band, q, q_columns[band], NULL);
             memset(columns[band], 0, sizeof *columns);
@@ -279,6 +335,7 @@ void attend(real *out, float *normalizers, const real *q, const real *k, const r
             }
             mix(b, some, *columns, values, scores, count);
         }
+        stop_tiles();
         EACH_BAND(b->bands) {
             write_band(b, band, out, columns[band], 1.0f / totals[band]);
             for (int i = 0; i < lanes_of(b, band); i++)
@@ -297,10 +354,13 @@ void attend_back(real *dq, vec *dk, vec *dv, const real *dout, const real *out,
     for (long task = 0; task < parts * plan->kv_heads; task++) {
         long part = task / plan->kv_heads, start = part * slots * plan->kv_heads * span;
         vec q_columns[BANDS][size], dout_columns[BANDS][size], columns[BANDS][size];
-        vec q_rows[BANDS][size], dout_rows[BANDS][size], normalizer[BANDS], mean[BANDS];
+        vec q_rows[BANDS][size / PACK], dout_rows[BANDS][size / PACK];
+        vec normalizer[BANDS], mean[BANDS];
         vec keys[CHUNK * span / PACK], values[CHUNK * span / PACK];
         vec weights[BANDS][CHUNK] = {0}, slopes[BANDS][CHUNK] = {0};
         memset(keys, 0, sizeof keys), memset(values, 0, sizeof values);
+        memset(q_rows, 0, sizeof q_rows), memset(dout_rows, 0, sizeof dout_rows);
+        start_tiles();
         for (long n = part; n < blocks_of(plan); n += parts) {
             const Block own = block(*plan, task % plan->kv_heads, n), *b = &own;
             EACH_BAND(b->bands) {
@@ -336,5 +396,6 @@ void attend_back(real *dq, vec *dk, vec *dv, const real *dout, const real *out,
             }
             EACH_BAND(b->bands) write_band(b, band, dq, columns[band], all(1));
         }
+        stop_tiles();
     }
 }

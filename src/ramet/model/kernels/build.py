@@ -136,6 +136,9 @@ def _has_apple_tools() -> bool:
 def build(compiler: list[str]) -> CKernels:
     # Unless told, clang fuses a product with a sum only within one expression, or never.
     command = [*compiler, "-O3", "-ffp-contract=fast", "-fPIC", "-shared"]
+    # Linux kills a process that uses AMX without having asked for it.
+    if not torch.cpu._init_amx():
+        command.append("-U__AMX_BF16__")
     # The macros name the processor's features, so machines that share a home get a file each.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))

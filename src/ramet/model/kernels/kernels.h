@@ -1,6 +1,7 @@
 // The kernels that `decoder.c` is made of.
 
 #include "vectors.h"
+#include "tiles.h"
 
 // Queries are [rows, kv_heads, group, dim], and keys and values [slots, kv_heads, dim].
 // Block n has `lanes` queries of a KV head, and the keys from `starts[n]` to `starts[n + 1]`.
@@ -34,8 +35,8 @@ void swiglu(real *out, const real *gate, const real *up, long rows, long width);
 void rotate(real *out, const real *x, const real *cosines, const real *sines, long rows,
             long width, long dim, float direction);
 
-// In bfloat16, torch is faster unless words are pairs, and also where it has AMX.
-#if !defined(BFLOAT16) || (PACK == 2 && !defined(__AMX_BF16__))
+// In bfloat16, torch is faster unless words are pairs.
+#if !defined(BFLOAT16) || PACK == 2
 #define HAS_LINEAR
 void linear(real *out, const real *x, const real *weight, long rows, long inputs, long outputs);
 #endif

@@ -68,6 +68,7 @@ INLINE void store_some(real *to, vec x, long left) {
     else store(whole, x), memcpy(to, whole, left * sizeof(real));
 }
 
+INLINE long round_up(long n, long step) { return (n + step - 1) / step * step; }
 INLINE vec all(float x) { return x - (vec){0}; }
 INLINE vec where(ints mask, vec a, vec b) { return (vec)(((ints)a & mask) | ((ints)b & ~mask)); }
 

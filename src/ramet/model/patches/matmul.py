@@ -3,7 +3,7 @@
 A decoding step multiplies a few rows by every weight, which `kernels/linear.c` does without
 rearranging the weight. MKL keeps its best kernels from AMD's processors. There the other matmuls
 go to `kernels/product.c`: those in float32 under AVX2, and those in bfloat16 under AVX-512 BF16.
-The rest in float32 go to oneDNN.
+The rest in float32 go to oneDNN. Under AMX, those in bfloat16 go to `kernels/tile_product.c`.
 """
 
 import ctypes
@@ -21,9 +21,10 @@ from ramet.model.kernels.interface import Kernels
 
 FEW_ROWS = 160
 _MOST_THREADS = 8
-"""`product.c` deals out only rows, and has too few of them for more."""
+"""`product.c` deals out only rows, and has too few of them for more. `tile_product.c` has not
+been timed on more."""
 _NARROWEST = 64
-"""In bfloat16, `product.c` is slower than torch on a matrix that is narrower, such as LoRA's."""
+"""In bfloat16, the kernels are slower than torch on a matrix that is narrower, such as LoRA's."""
 
 
 def quicken_matmuls(module: nn.Module) -> None:
@@ -111,8 +112,9 @@ def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _own_kernels(states: Tensor, weight: Tensor) -> Kernels | None:
     wide = weight.dtype == torch.float32 or _least_size(states, weight) >= _NARROWEST
-    suited = wide and _on_amd() and torch.get_num_threads() <= _MOST_THREADS
-    return kernels_for(states, weight, kernel="product") if suited else None
+    suited = wide and torch.get_num_threads() <= _MOST_THREADS
+    needed = "product" if _on_amd() else "has_tiles"
+    return kernels_for(states, weight, kernel=needed) if suited else None
 
 
 def _least_size(states: Tensor, weight: Tensor) -> int:

@@ -38,6 +38,7 @@ if "avx2" in FEATURES:
     # AVX-512's sixteen lanes in narrower instructions, so that any processor tests them.
     MACHINES["sixteen"] = ["-march=x86-64", "-D__AVX512F__"]
 PAIRS = ["-march=skylake-avx512", "-DBFLOAT16", f"-include{Path(__file__).with_name('pairs.h')}"]
+STAND_INS = {"pairs": PAIRS, "tiles": [*PAIRS, f"-include{Path(__file__).with_name('tiles.h')}"]}
 LOOSE = {"atol": 2e-4, "rtol": 0}
 compiled = cache(lambda *flags: build.build([*COMPILER, *flags]))
 
@@ -51,12 +52,12 @@ def dtype(request):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=[*MACHINES, "pairs"])
+@pytest.fixture(params=[*MACHINES, *STAND_INS])
 def kernels(request, dtype):
-    if request.param == "pairs":
+    if request.param in STAND_INS:
         if dtype != torch.bfloat16 or "avx512bw" not in FEATURES:
-            pytest.skip("pairs are of bfloat16, and their stand-in needs AVX-512")
-        return compiled(*PAIRS)
+            pytest.skip("pairs and tiles are of bfloat16, and their stand-ins need AVX-512")
+        return compiled(*STAND_INS[request.param])
     return compiled(*MACHINES[request.param], *["-DBFLOAT16"] * (dtype == torch.bfloat16))
 
 
@@ -175,6 +176,8 @@ def test_a_linear_layer_in_decoding(kernels, dtype, rows, monkeypatch):
     [
         *((family, None) for family in ("llama", "qwen2", "qwen3", "granite")),
         ("qwen2", Lora(rank=19, alpha=5)),
+        ("qwen2", Lora(rank=16, alpha=5)),
+        ("qwen3", Lora(rank=48, alpha=9)),
         ("llama", Lora(rank=2, alpha=4, targets=["v_proj", "down_proj"], dropout=0.5)),
     ],
 )
@@ -270,16 +273,16 @@ def test_a_linear_layer_through_the_large_product(sizes, dtype, monkeypatch):
         matmul.linear(torch.ones(rows, inputs + 1), weight)
 
 
-@pytest.mark.skipif("avx512bw" not in FEATURES, reason="the stand-in for pairs needs AVX-512")
 @pytest.mark.parametrize("dtype", [torch.bfloat16], indirect=True, ids=str)
 @pytest.mark.parametrize(
     "sizes",
     [(1, 1, 1), (6, 32, 64), (7, 33, 65), (301, 577, 47), (19, 3201, 1601), (3101, 5, 3)],
 )
-def test_the_large_product_of_pairs_rounds_once(sizes, dtype, monkeypatch):
-    native = "avx512_bf16" in FEATURES and "amx_bf16" not in FEATURES
-    flags = ("-march=native", "-DBFLOAT16") if native else PAIRS
-    monkeypatch.setattr(build, "load", lambda dtype: compiled(*flags))
+@pytest.mark.parametrize("kernels", ["native", *STAND_INS], indirect=True)
+def test_the_large_product_of_pairs_rounds_once(sizes, dtype, kernels, monkeypatch):
+    if not kernels.supports("product", 0):
+        pytest.skip("this processor has no bfloat16 product of its own")
+    monkeypatch.setattr(build, "load", lambda dtype: kernels)
     monkeypatch.setattr(matmul, "_on_amd", lambda: True)
     monkeypatch.setattr(matmul, "_NARROWEST", 1)
     monkeypatch.setattr(matmul, "F", None)  # So nothing falls back on a library.
@@ -348,3 +351,10 @@ def test_the_compilers_code_runs_on_torchs_own_threads(tmp_path):
         torch.set_num_threads(threads)
         sizes.append(team())
     assert sizes == [3, 2, before]
+
+
+@pytest.mark.skipif("amx_bf16" not in FEATURES, reason="this processor has no AMX")
+def test_tiles_are_not_used_where_the_system_refuses_them(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    kernels = build.build([*COMPILER, "-march=native", "-DBFLOAT16"])
+    assert kernels.supports("linear", 0) and not kernels.supports("has_tiles", 0)

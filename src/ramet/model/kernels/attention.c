@@ -68,6 +68,7 @@ INLINE void multiply(vec *sums, const void *a, const vec *b, Steps step, long co
 INLINE long span_of(long dim) { return round_up(round_up(dim, TILE), LANES * PACK) / LANES; }
 long padded_dim(long dim) { return span_of(dim) * LANES; }
 long lanes(void) { return LANES; }
+long word_size(void) { return PACK; }
 long most_bands(void) { return BANDS; }
 
 static long blocks_of(const Plan *p) { return (p->rows * p->group + p->lanes - 1) / p->lanes; }
@@ -190,7 +191,8 @@ static void mix(const Block *b, Bands some, vec *columns, const vec *chunk, vec 
     }
     EACH_BAND(some) for (long key = 0; key < CHUNK; key += 2) {
         const vec *pair = weights[band] + key;
-        weights[band][key / 2] = key < count ? pack(pair[0], key + 1 < count ? pair[1] : all(0)) : all(0);
+        weights[band][key / 2] =
+            pack(key < count ? pair[0] : all(0), key + 1 < count ? pair[1] : all(0));
     }
     for (long band = some.first; band < some.stop; band += 2)
         for (long d = 0; d < size; d += 2 * LANES)

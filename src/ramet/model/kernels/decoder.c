@@ -31,10 +31,11 @@ static void add(real *to, const real *x, long step, float factor, long rows, lon
 static const real *apply(const Layer *l, int which, real *spare, const real *x, long inputs,
                          long outputs) {
     real *out = l->outs[which] ? l->outs[which] : spare;
-    linear(out, x, l->weights[which], l->plan->rows, inputs, outputs);
-    if (l->biases[which]) add(out, l->biases[which], 0, 1, l->plan->rows, outputs);
+    long rows = l->plan->rows;
     if (l->adapters[which].a)
-        add_adapter(out, x, l->adapters + which, l->plan->rows, inputs, outputs);
+        adapted_linear(out, x, l->weights[which], l->adapters + which, rows, inputs, outputs);
+    else linear(out, x, l->weights[which], rows, inputs, outputs);
+    if (l->biases[which]) add(out, l->biases[which], 0, 1, rows, outputs);
     return out;
 }
 

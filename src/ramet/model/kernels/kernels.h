@@ -39,4 +39,6 @@ void rotate(real *out, const real *x, const real *cosines, const real *sines, lo
 #if !defined(BFLOAT16) || PACK == 2
 #define HAS_LINEAR
 void linear(real *out, const real *x, const real *weight, long rows, long inputs, long outputs);
+void adapted_linear(real *out, const real *x, const real *weight, const Adapter *adapter, long rows,
+                    long inputs, long outputs);
 #endif

@@ -5,39 +5,9 @@
 
 #include "kernels.h"
 
-#ifdef HAS_LINEAR
-#define LINE (64 / sizeof(word))
-
-#ifdef TILES
-#define WIDEST 2
-#define HEIGHT (2 * LANES)
-
-// out[rows, height] gets `height` of the weight's rows, which are tiles as they lie, times `across`
-// vectors of columns. Meanwhile it asks for the memory from `ahead` on, `pace` bytes for each line.
-INLINE void multiply_some(real *out, long step, const word *weight, const vec *columns, long inputs,
-                          long height, long rows, int across, const char *ahead, long pace) {
-    int is_whole = height == HEIGHT;
-    vec sums[WIDEST][HEIGHT];
-    Grid a = {(vec *)weight, is_whole * inputs, 1, inputs / LANES};
-    Grid b = {columns, 1, LANES * across, across};
-    clear_sums();
-    for (long k = 0; k < inputs / LANES; k++) {
-        for (long n = 0; n < pace * HEIGHT; n += 64, ahead += 64) __builtin_prefetch(ahead, 0, 2);
-        add_products(a, b, k, across, 0);
-    }
-    store_sums((Grid){*sums, LANES, HEIGHT, 1}, across);
-    for (long n = 0; n < across; n++) {
-        vec square[LANES];
-        for (int i = 0; i < LANES; i++) square[i] = pack(sums[n][2 * i], sums[n][2 * i + 1]);
-        transpose(square);
-        for (long i = 0, row = n * LANES; i < LANES; i++, row++)
-            if (row < rows && is_whole) *(vec *)(out + row * step) = square[i];
-            else if (row < rows) memcpy(out + row * step, square + i, LANES * sizeof(real));
-    }
-}
-#else
+#if defined(HAS_LINEAR) && !defined(TILES)
 #define WIDEST (LANES == 16 ? 4 : 3)
-#define HEIGHT LANES
+#define LINE (64 / sizeof(word))
 
 // sums[across, LANES] gets `down` of the weight's rows, times `across` vectors of columns.
 // Meanwhile it asks for the memory from `ahead` on, `pace` bytes for each line that it reads.
@@ -81,18 +51,6 @@ INLINE void multiply_all(vec *sums, const word *weight, const vec *columns, long
     if (across == 4) FROM(10, 6);
 }
 
-// out[rows, LANES] gets those sums.
-INLINE void multiply_some(real *out, long step, const word *weight, const vec *columns, long inputs,
-                          long height, long rows, int across, const char *ahead, long pace) {
-    vec sums[WIDEST * LANES];
-    multiply_all(sums, weight, columns, inputs, across, ahead, pace);
-    for (long a = 0; a < across; a++) transpose(sums + a * LANES);
-    for (long row = 0; row < rows; row++) store(out + row * step, sums[row]);
-}
-#endif
-
-long word_size(void) { return PACK; }
-
 // out[rows, outputs] = states[rows, inputs] times the transpose of matrix[outputs, inputs].
 // The weight's rows are whole vectors of words, and their number is a multiple of LANES.
 // With `packed` in place of `matrix`, each thread unpacks the rows that it is about to read.
@@ -104,8 +62,7 @@ static void times(real *out, const real *states, const real *matrix, const FourB
     vec *columns = vectors(count * inputs);
 #pragma omp parallel
     {
-        vec *unpacked = packed ? vectors(HEIGHT / LANES * inputs) : NULL;
-        start_tiles();
+        vec *unpacked = packed ? vectors(inputs) : NULL;
 #pragma omp for
         for (long j = 0; j < inputs; j += LANES)
             for (long g = 0; g < groups; g++) {
@@ -121,25 +78,28 @@ static void times(real *out, const real *states, const real *matrix, const FourB
                         columns[first * inputs + (j + i) * across + a] = square[i];
                 }
             }
-#pragma omp for nowait schedule(guided, 2 * LANES / HEIGHT)
-        for (long o = 0; o < outputs; o += HEIGHT)
-            for (long g = 0, height = MIN(HEIGHT, outputs - o); g < groups; g++) {
+#pragma omp for nowait schedule(guided, 2)
+        for (long o = 0; o < outputs; o += LANES)
+            for (long g = 0; g < groups; g++) {
                 long first = count * g / groups, across = count * (g + 1) / groups - first;
+                const vec *own = columns + first * inputs;
                 const word *w = packed ? (word *)unpacked : weight + o * inputs;
                 if (packed && !g)
-                    unpack_part((real *)w, packed, o * inputs * PACK, height * inputs * PACK);
+                    unpack_part((real *)w, packed, o * inputs * PACK, LANES * inputs * PACK);
                 // Each group fetches its share of the next rows, so memory is never idle.
-                const char *ahead = (char *)(w + height * inputs + height * inputs * g / groups);
-                long pace = packed ? 0 : (64 + groups - 1) / groups, from = first * LANES;
+                const char *ahead = (char *)(w + LANES * inputs + LANES * inputs * g / groups);
+                long pace = packed ? 0 : (64 + groups - 1) / groups;
+                vec sums[WIDEST * LANES];
+                long from = first * LANES, to = MIN(from + across * LANES, rows);
                 // Only with constant sizes do the sums stay in registers.
-#define ACROSS(n) multiply_some(out + from * outputs + o, outputs, w, columns + first * inputs, \
-                                inputs, height, MIN(n * LANES, rows - from), n, ahead, pace)
-                if (across == 1) ACROSS(1);
-                else if (across == 2) ACROSS(2);
-                else if (across == 3) ACROSS(MIN(3, WIDEST));
-                else ACROSS(WIDEST);
+                if (across == 1) multiply_all(sums, w, own, inputs, 1, ahead, pace);
+                else if (across == 2) multiply_all(sums, w, own, inputs, 2, ahead, pace);
+                else if (across == 3) multiply_all(sums, w, own, inputs, 3, ahead, pace);
+                else multiply_all(sums, w, own, inputs, WIDEST, ahead, pace);
+                for (long a = 0; a < across; a++) transpose(sums + a * LANES);
+                for (long row = from; row < to; row++)
+                    store(out + row * outputs + o, sums[row - from]);
             }
-        stop_tiles();
         free(unpacked);
     }
     free(columns);
@@ -153,5 +113,11 @@ void linear(real *out, const real *states, const real *matrix, long rows, long i
 void linear_4bit(real *out, const real *states, const FourBit *weight, long rows, long inputs,
                  long outputs) {
     times(out, states, NULL, weight, rows, inputs, outputs);
+}
+
+void adapted_linear(real *out, const real *states, const real *matrix, const Adapter *adapter,
+                    long rows, long inputs, long outputs) {
+    linear(out, states, matrix, rows, inputs, outputs);
+    add_adapter(out, states, adapter, rows, inputs, outputs);
 }
 #endif

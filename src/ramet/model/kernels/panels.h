@@ -1,4 +1,4 @@
-// What the large products share: copying their factors into panels, and writing their sums.
+// What the products share: copying their factors into panels, and writing their sums.
 
 #include "kernels.h"
 

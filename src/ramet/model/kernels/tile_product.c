@@ -7,9 +7,8 @@
 #include "panels.h"
 
 #ifdef TILES
-#define SIDE (2 * LANES)  // Of a square of sums, which is four tiles.
-#define DEPTH 576         // A panel this deep fits the first-level cache.
-#define ROWS 256          // With COLUMNS, these fit the second.
+#define DEPTH 576  // A panel this deep fits the first-level cache.
+#define ROWS 256   // With COLUMNS, these fit the second.
 #define COLUMNS 768
 #define TALLEST 2048
 
@@ -25,7 +24,9 @@ typedef struct __attribute__((aligned(sizeof(vec)))) {
     long row, stop, left, columns;
 } Square;
 
-INLINE Sums row_of(Sums sums, long at) { return (Sums){sums.at ? place(sums, at) : NULL, sums.is_float}; }
+INLINE Sums row_of(Sums sums, long at) {
+    return (Sums){sums.at ? place(sums, at) : NULL, sums.is_float};
+}
 
 INLINE void write_rows(Square *s, Places to, long count) {
     for (long stop = MIN(s->row + count, s->stop); s->row < stop; s->row++) {
@@ -83,10 +84,11 @@ static void fill(Places to, Factor a, Factor b, long height, long width, long in
         copy_tiles(narrow, from(a, top, 0), MIN(ROWS, height - top), inner, words);
         for (long j = 0; j < width; j += SIDE) {
             vec *panel = wide + j / LANES * words;
-            if (!top && b.k_step == 1) copy_panels((word *)panel, from(b, j, 0), MIN(SIDE, width - j), inner, SIDE, 0);
+            if (!top && b.k_step == 1)
+                copy_panels((word *)panel, from(b, j, 0), MIN(SIDE, width - j), inner, SIDE, 0);
             for (long i = top; i < MIN(top + ROWS, height); i += SIDE) {
                 Grid rows = {narrow + (i - top) / LANES * words, words, LANES, 1};
-                multiply(&s, to, rows, (Grid){panel, 1, SIDE, 2}, words / LANES, i, j);
+                multiply(&s, to, rows, panel_at(panel), words / LANES, i, j);
                 s.row = i, s.stop = MIN(i + SIDE, height), s.left = j, s.columns = width - j;
             }
         }

@@ -2,6 +2,7 @@
 
 #if PACK == 2 && defined(__AMX_BF16__)
 #define TILES
+#define SIDE (2 * LANES)  // Of a square of four tiles of sums. A tile is as many bfloat16s wide.
 
 // GCC is not told that tiles read and write memory, and would move or drop the stores before them.
 INLINE void fence(void) { __asm__ volatile("" ::: "memory"); }
@@ -23,6 +24,9 @@ typedef struct {
     const vec *at;
     long i_step, j_step, row_step;
 } Grid;
+
+// A panel has two vectors for each word along k.
+INLINE Grid panel_at(const vec *panel) { return (Grid){panel, 1, SIDE, 2}; }
 
 // A tile's number must be a literal, which rules out functions.
 #define MOVE(how, tile, x, i, j) \

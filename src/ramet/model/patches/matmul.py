@@ -3,7 +3,7 @@
 A decoding step multiplies a few rows by every weight, which `kernels/linear.c` does without
 rearranging the weight. MKL keeps its best kernels from AMD's processors. There the other matmuls
 go to `kernels/product.c`: those in float32 under AVX2, and those in bfloat16 under AVX-512 BF16.
-The rest in float32 go to oneDNN. Under AMX, those in bfloat16 go to `kernels/tile_product.c`.
+The rest in float32 go to oneDNN. Under AMX, `tile_linear.c` and `tile_product.c` take bfloat16.
 """
 
 import ctypes

@@ -7,6 +7,7 @@ side's process, and stands still while a snapshot is saved. All snapshots are ju
 `ramet eval`. TRL has ramet's rates, batches and numbers of steps unless it is given its own. Choose
 those with `--validation`, which judges on a quarter of the training pairs in place of the unseen.
 If TRL never comes near the better final score, all of its time is counted, and no more.
+If ramet never does, that seed's ratio is zero.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def train_trl(args: argparse.Namespace) -> None:
     """It reads its settings, prompts and golds from ramet's run of the same seed."""
     from datasets import Dataset
     from run_trl import common_settings
-    from transformers import AutoTokenizer, TrainerCallback
+    from transformers import AutoTokenizer, GenerationConfig, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
     from ramet.model.device import Device
@@ -107,6 +108,9 @@ def train_trl(args: argparse.Namespace) -> None:
         episodes = map(ramet.Episode.of, replies)
         return [judge(tasks[n], own).value for n, own in zip(task, episodes, strict=True)]
 
+    # A snapshot must not keep GRPO's end tokens below: "';" would lose its quote when judged.
+    generation = GenerationConfig.from_pretrained(ours["model"])
+
     class Snapshot(TrainerCallback):
         def __init__(self, every: int) -> None:
             self.every = every
@@ -114,7 +118,8 @@ def train_trl(args: argparse.Namespace) -> None:
         def on_step_end(self, settings, state, control, model, **others) -> None:
             snapshots.end_step()
             if state.global_step % self.every == 0 or state.global_step == state.max_steps:
-                snapshots.take(lambda out: [x.save_pretrained(out) for x in (model, tokenizer)])
+                parts = model, tokenizer, generation
+                snapshots.take(lambda out: [part.save_pretrained(out) for part in parts])
 
     def settings(batch: int, lr: float, steps: int, warmup: int, decay: float) -> dict:
         return common_settings(args, str(args.out / "run")) | {
@@ -220,9 +225,8 @@ def main() -> None:
         for side, points in curves.items():
             reached[side] = next((at for at, success in points if success >= goal), math.inf)
             shown = ", ".join(f"{at:.0f} s {success:.1%}" for at, success in points)
-            print(
-                f"seed {seed}, {side}: {goal:.1%} after {reached[side]:.0f} s. {shown}", flush=True
-            )
+            when = "never" if math.isinf(reached[side]) else f"after {reached[side]:.0f} s"
+            print(f"seed {seed}, {side}: {goal:.1%} {when}. {shown}", flush=True)
         ratios.append(min(reached["trl"], curves["trl"][-1][0]) / reached["ramet"])
     print(f"TRL takes {statistics.median(ratios):.1f} times as long, as the median of the seeds.")
 

@@ -228,7 +228,10 @@ def main() -> None:
             when = "never" if math.isinf(reached[side]) else f"after {reached[side]:.0f} s"
             print(f"seed {seed}, {side}: {goal:.1%} {when}. {shown}", flush=True)
         ratios.append(min(reached["trl"], curves["trl"][-1][0]) / reached["ramet"])
-    print(f"TRL takes {statistics.median(ratios):.1f} times as long, as the median of the seeds.")
+    if median := statistics.median(ratios):
+        print(f"TRL takes {median:.1f} times as long, as the median of the seeds.")
+    else:
+        print("On most seeds, ramet never comes near TRL's final score.")
 
 
 if __name__ == "__main__":

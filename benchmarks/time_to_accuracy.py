@@ -231,7 +231,7 @@ def main() -> None:
     if median := statistics.median(ratios):
         print(f"TRL takes {median:.1f} times as long, as the median of the seeds.")
     else:
-        print("On most seeds, ramet never comes near TRL's final score.")
+        print(f"On most seeds, ramet is never within {100 * WITHIN:.0f} points of TRL's score.")
 
 
 if __name__ == "__main__":

@@ -18,17 +18,15 @@ import ramet
 DATABASES = ["college_2", "college_1", "hr_1", "store_1"]
 
 
-def write_pairs(spider: Path, name: str, out: Path) -> dict[str, str]:
+def write_pairs(spider: Path, name: str, out: Path, unseen: float = 0.25) -> dict[str, str]:
     """Write the training and test files, and return the options that name them."""
     rows = json.loads((spider / "train.json").read_text("utf-8"))
     pairs = [(row["question"], row["query"]) for row in rows if row["db_id"] == name]
     random.Random(0).shuffle(pairs)
     options = {"db": str(spider / "database" / name / f"{name}.sqlite")}
     out.mkdir(parents=True, exist_ok=True)
-    for option, part in (
-        ("eval_data", pairs[: len(pairs) // 4]),
-        ("data", pairs[len(pairs) // 4 :]),
-    ):
+    count = int(len(pairs) * unseen)
+    for option, part in (("eval_data", pairs[:count]), ("data", pairs[count:])):
         options[option] = str(out / f"{name}-{option}.csv")
         with Path(options[option]).open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([("question", "query"), *part])

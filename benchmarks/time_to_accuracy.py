@@ -136,6 +136,8 @@ def train_trl(args: argparse.Namespace) -> None:
     lr, steps = args.trl_sft_lr or 10 * ours["lr"], args.trl_sft_steps or summary["sft_steps"]
     batch = args.trl_sft_batch or ours["sft_batch_size"]
     config = SFTConfig(**settings(batch, lr, steps, 3, 1 / 3), max_length=None)
+    if args.trl_float32_weights:
+        config.model_init_kwargs["dtype"] = "float32"
     # Both sides have a snapshot after the same numbers of examples.
     callbacks = [Snapshot(args.every * ours["sft_batch_size"] // batch)]
     dataset = Dataset.from_list(examples)
@@ -209,6 +211,7 @@ def main() -> None:
     for name in ("--trl-sft-batch", "--trl-sft-steps", "--trl-steps"):
         add(name, type=int)
     add("--trl-micro-batch", type=int, default=4)
+    add("--trl-float32-weights", action="store_true", help="so that no small update rounds away")
     add("--attention", default="sdpa", choices=["eager", "sdpa"], help="TRL's")
     for name, kind in (("--side", str), ("--db", str), ("--data", str), ("--start", float)):
         add(name, type=kind, help=argparse.SUPPRESS)

@@ -1,4 +1,7 @@
+import gc
 import math
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -129,6 +132,18 @@ def test_updates_too_small_for_bfloat16_add_up():
         layer.weight.sum().backward()
         optimizer.step()
     assert layer.weight.item() == pytest.approx(0.9, abs=4e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_train_are_no_longer_mapped_from_their_file(tmp_path, dtype):
+    (saved := tiny.module().to(dtype)).save_pretrained(tmp_path)
+    module, maps = type(saved).from_pretrained(tmp_path, dtype=dtype), Path("/proc/self/maps")
+    assert str(tmp_path) in maps.read_text()
+    Optimizer({"policy": (module, 1e-3)})
+    gc.collect()
+    assert str(tmp_path) not in maps.read_text()
+    assert all(map(torch.equal, module.parameters(), saved.parameters()))
 
 
 @pytest.mark.parametrize(("kl", "weight"), [(9, 1.02), (0.11, 1.01), (0, 0.98), (math.nan, 1)])

@@ -123,6 +123,10 @@ class Optimizer:
         return nn.utils.get_total_norm([master.grad for master in masters])
 
     def _master(self, weight: Tensor) -> Tensor:
+        # transformers leaves a weight mapped from its file, which is slow to write to at first:
+        # the system stops every thread to copy each page.
+        if not weight.untyped_storage().resizable():
+            weight.data = weight.data.clone()
         master = weight if weight.dtype == torch.float32 else weight.detach().float()
         # An expert that no token reached must step as one with a zero gradient does.
         master.grad = torch.zeros_like(master)

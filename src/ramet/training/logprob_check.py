@@ -8,7 +8,6 @@ from ramet.config.schema import ENGINES
 from ramet.core.errors import InputError
 from ramet.learner.batch import Sample
 from ramet.runtime.local_learner import Learners
-from ramet.runtime.samplers.engines import engine_kind
 from ramet.runtime.samplers.sampler import Sampler
 
 MOST_GAP = 0.1
@@ -21,6 +20,9 @@ def probe(
 ) -> None:
     if not (drawn := sampler.loop.run(sampler.tried_out())) or supervised:
         return
+    # The engines' HTTP client takes long to import, and a local run needs none.
+    from ramet.runtime.samplers.engines import engine_kind
+
     advice = engine_kind(engine, served=served).FOR_LOGPROBS if engine in ENGINES else _FOR_CUSTOM
     if any(len(out.logprobs) != len(out.ids) for _, _, out in drawn):
         raise InputError(f"{sampler} returns no log-probabilities. {advice}")

@@ -3,7 +3,7 @@
     python benchmarks/against_release.py 39b8163
 
 Each run is a process of its own, and the two sides take turns. A step's figure is the median of
-those after the first.
+those after the first. The median of the runs is printed, with the least and the most.
 """
 
 import argparse
@@ -47,12 +47,17 @@ def run(source: Path, options: dict, folder: Path) -> tuple[float, float]:
     return first, statistics.median(row["seconds"] for row in rows[1:])
 
 
+def spread(seconds: tuple[float, ...]) -> str:
+    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+
+
 def main() -> None:
     import workload
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--runs", type=int, default=3, help="of each side")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -67,11 +72,13 @@ def main() -> None:
         for source in sides.values():  # Python's files and the kernels are compiled once.
             run(source, common | {"tasks-per-step": 1, "max-new-tokens": 1, "steps": 2}, folder)
         for size in args.sizes:
-            for side, source in sides.items():
-                first, step = run(source, common | SIZES[size], folder)
-                print(
-                    f"{size}, {side}: first step done after {first:.1f} s, then {step:.2f} s each"
-                )
+            turns = [
+                {side: run(source, common | SIZES[size], folder) for side, source in sides.items()}
+                for _ in range(args.runs)
+            ]
+            for side in sides:
+                first, step = map(spread, zip(*(turn[side] for turn in turns), strict=True))
+                print(f"{size}, {side}: first step done after {first}, then each in {step}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pytest
 from files import write_rows
 
 from ramet.rewards import CodeReward, judge
+from ramet.sandbox.process import Process
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
 
@@ -91,6 +92,17 @@ def test_a_hog_is_wrong_though_its_answer_is_right(name, kind):
     score = verdict(code, kind, memory_mb=200)
     assert score.success is False
     assert any(reason in score.reason for reason in reasons.split("|")), score.reason
+
+
+def test_a_limit_that_is_passed_just_before_the_tests_end_is_seen(monkeypatch):
+    """The threads start between two of the warden's looks, and ramet is late with the last."""
+    pause = Process.pause
+    monkeypatch.setattr(Process, "pause", lambda self: time.sleep(0.1) or pause(self))
+    code = (
+        "import _thread\n_thread.stack_size(2**16)\n"
+        "for _ in range(70): _thread.start_new_thread(time.sleep, (5,))"
+    )
+    assert all("more than 64 threads" in verdict(code).reason for _ in range(5))
 
 
 @pytest.mark.parametrize("code", ["sys.exit(0)", "os._exit(0)", "exit()", "os.closerange(3, 64)"])

@@ -9,7 +9,7 @@ import re
 import reprlib
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -107,4 +107,7 @@ class Run:
 
     def end(self) -> NoReturn:
         self.report("done")
+        # The solution ends with this process, and its warden has yet to take a last look at it.
+        with suppress(EOFError):
+            self._host.receive()
         os._exit(0)

@@ -18,12 +18,15 @@ from pathlib import Path
 
 LIMITS = {"model": 40, "exactness": 90, "memory": 70, "sampling": 60, "learning": 40, "step": 300}
 """In seconds. What one part does not use is left to those after it."""
+ON_REQUEST = {"recipes": 300}
+"""These need 80 GB, and run only if `--parts` names them."""
 TARGETS = {"short": 3, "schema": 5}
 """How many times as fast as TRL a step is meant to be."""
 MEASUREMENTS = {
     "model": ["model"],
     "exactness": ["exactness"],
     "memory": ["memory", "memory --lora"],
+    "recipes": ["recipes --recipe math-24gb", "recipes --recipe math-80gb"],
     "sampling": ["sampling"],
     "learning": ["learning"],
     "step": [f"step --trainer {trainer}" for trainer in ("ramet", "trl", "flat")],
@@ -45,7 +48,7 @@ def measure(line: str, seconds: float, flags: list[str], out: Path) -> bool:
     command = [sys.executable, "-u", str(script), *line.split(), *flags, f"--out={out}"]
     with (out / "log.txt").open("a") as log:
         try:
-            env = os.environ | {"HF_HUB_OFFLINE": "1"}
+            env = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
             status = subprocess.run(command, stderr=log, env=env, timeout=seconds).returncode
             failure = f"exit status {status}; see log.txt" if status else None
         except subprocess.TimeoutExpired:
@@ -70,20 +73,20 @@ def ratios(out: Path) -> dict[str, dict[str, float]]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, limits = argparse.ArgumentParser(description=__doc__), LIMITS | ON_REQUEST
     parser.add_argument("--out", type=Path, default=Path("gpu-results"))
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--parts", nargs="+", choices=list(LIMITS)[1:], default=list(LIMITS)[1:])
+    parser.add_argument("--parts", nargs="+", choices=list(limits)[1:], default=list(LIMITS)[1:])
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    for name in ("log.txt", *(f"{part}.json" for part in LIMITS)):
+    for name in ("log.txt", *(f"{part}.json" for part in limits)):
         (args.out / name).unlink(missing_ok=True)
 
     fine, deadline = True, time.monotonic()
     with tempfile.TemporaryDirectory() as model:
         flags = [f"--model={model}", *["--rehearse"] * args.rehearse]
         for part in ("model", *args.parts):
-            deadline += LIMITS[part] * (5 if args.rehearse else 1)
+            deadline += limits[part] * (5 if args.rehearse else 1)
             for line in MEASUREMENTS[part]:
                 fine &= measure(line, max(deadline - time.monotonic(), 1), flags, args.out)
             if part == "model" and not fine:

@@ -52,6 +52,8 @@ PEERS = {
     "flat": {"short": ["generate 32", "generate 64"], "schema": ["generate 8", "generate 16"]},
 }
 """The settings tried: the way to sample, and the episodes in a micro-batch."""
+RECIPES = {"math-24gb": (24 * 10**9, 4), "math-80gb": (80 * 2**30, 5)}
+"""The card's bytes, and the tasks in the step."""
 
 
 def model(args: argparse.Namespace) -> Iterator[dict]:
@@ -131,11 +133,41 @@ def memory(args: argparse.Namespace) -> Iterator[dict]:
             out=out,
         )
         rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-    found = {"lora_rank": args.lora, "estimate_gb": estimate.peak / 1e9}
-    if ON_GPU:
-        found["allocated_gb"] = torch.cuda.max_memory_allocated() / 1e9
-        found["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
+    found = {"lora_rank": args.lora, "estimate_gb": estimate.peak / 1e9} | _peaks()
     yield found | {"step_seconds": statistics.median(row["seconds"] for row in rows[1:])}
+
+
+def recipes(args: argparse.Namespace) -> Iterator[dict]:
+    """A step with replies of full length, and as many tasks as about fill the KV cache once."""
+    card, tasks = RECIPES[args.recipe]
+    # What a card of that size lacks is taken away, and so is not counted.
+    lacking = max(DEVICE.memory().total - card, 0) * ON_GPU
+    ballast = torch.empty(lacking, dtype=torch.uint8, device=DEVICE.torch)
+    rows = [{"prompt": chat} for chat in workload.Workload("short", model=args.model).chats]
+    options = {"model": args.model, "data": rows, "held_out": 0, "tasks_per_step": tasks}
+    options |= {"ignore_eos": True, "mask_truncated": False, "reward_options": {}}
+    options |= {"max_new_tokens": args.reply} if args.rehearse else {}
+    job = Job.load(args.recipe, options)
+    estimate = Estimate.of(job.config, training=True, prompt=PROMPT)
+
+    def reward(task: ramet.Task, episode: ramet.Episode) -> float:
+        return workload.reward(episode.reply)
+
+    with ramet.Trainer(args.recipe, **options, reward=reward) as trainer:
+        # AdamW's state exists only after an update.
+        first = trainer.demonstrations([{"prompt": "w1", "completion": "w2"}])
+        trainer.forward_backward(first, algorithm="sft")
+        trainer.optim_step()
+        start = time.perf_counter()
+        trees = trainer.sample(rows[:tasks])
+        sampled = time.perf_counter()
+        metrics = trainer.forward_backward(trees)
+        trainer.optim_step()
+        DEVICE.synchronize()
+        found = {"sample_seconds": sampled - start, "learn_seconds": time.perf_counter() - sampled}
+    found["tokens_sampled"] = sum(len(turn.sampled_ids) for tree in trees for turn in tree.turns)
+    found |= {"logprob_gap": metrics["logprob_gap"], "estimate_gb": estimate.peak / 1e9}
+    yield {"recipe": args.recipe, "free_gb": estimate.free / 1e9} | found | _peaks(len(ballast))
 
 
 def sampling(args: argparse.Namespace) -> Iterator[dict]:
@@ -243,19 +275,30 @@ def _events(work: Callable[[], object]) -> dict[str, int]:
     }
 
 
+def _peaks(ballast: int = 0) -> dict[str, float]:
+    if not ON_GPU:
+        return {}
+    return {
+        "allocated_gb": (torch.cuda.max_memory_allocated() - ballast) / 1e9,
+        "reserved_gb": (torch.cuda.max_memory_reserved() - ballast) / 1e9,
+    }
+
+
 def _free() -> None:
     gc.collect()
     DEVICE.release_memory()
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (model, exactness, memory, sampling, learning, step)}
+    known = model, exactness, memory, recipes, sampling, learning, step
+    parts = {part.__name__: part for part in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--lora", action="store_const", const=16, default=0)
+    parser.add_argument("--recipe", choices=RECIPES)
     parser.add_argument("--trainer", choices=["ramet", *PEERS])
     args = parser.parse_args()
     args.reply = 24 if args.rehearse else 192

@@ -14,6 +14,9 @@ from ramet.commands.cli.main import main
 
 # No result may depend on this machine's precision, in any process. A test of bfloat16 asks for it.
 os.environ["RAMET_BFLOAT16"] = "0"
+# Nor on whether it has a GPU, which `make cuda` is for.
+if os.environ.get("RAMET_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("ramet", derandomize=True, deadline=None, database=None)
 settings.load_profile("ramet")

@@ -1,14 +1,15 @@
 """Whole runs on the device, against the same runs on the CPU."""
 
-import json
-
 import pytest
 import tiny
 import torch
+from files import read_rows
 from safetensors.torch import load_file
 
 import ramet
 from ramet.learner.objective import Terms
+from ramet.model.load import load_weights
+from ramet.model.source import Source
 
 ROWS = [{"prompt": f"hello {n}" + " two plus two" * (n % 5), "answer": "four"} for n in range(20)]
 
@@ -56,8 +57,7 @@ def train(tmp_path):
         usual |= {"steps": 2, "lr": 1e-3, "micro_batch_tokens": 90, "dtype": "float32"}
         given = {k: v for k, v in (usual | options).items() if v is not None}
         ramet.train(**given, device=device, deterministic=True, out=str(tmp_path / name))
-        lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
-        return list(map(json.loads, lines))
+        return read_rows(tmp_path / name / "metrics.jsonl")
 
     return run
 
@@ -91,6 +91,29 @@ def test_a_deterministic_run_in_bfloat16_resumes_bit_for_bit(quick_device, train
         for name in ("whole", "parts")
     )
     assert all(torch.equal(whole[name], parts[name]) and whole[name].any() for name in whole)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.HYBRIDS])
+def test_each_family_trains_in_bfloat16(device, caplog, train, family):
+    rows = train(device, model={"family": family}, dtype="bfloat16", **TURNS)
+    assert all(row["logprob_gap"] < 0.01 and row["grad_norm"] > 0 for row in rows)
+    assert "failed" not in caplog.text and "cannot share" not in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("stored_in_4bit", [False, True])
+def test_an_adapter_trains_over_4_bits(device, no_fallback, tmp_path, stored_in_4bit):
+    """transformers loads such a checkpoint straight onto the GPU, and there wants Hub kernels."""
+    base = tiny.save(tmp_path / "base", hidden_size=64, intermediate_size=192)
+    if stored_in_4bit:
+        load_weights(Source(base, four_bit=True), torch.float32)[0].save_pretrained(base)
+    options = {"data": ROWS, "reward": letters, "max_new_tokens": 5, "steps": 2, "lr": 1e-2}
+    options |= {"lora_rank": 2, "load_in_4bit": not stored_in_4bit, "out": str(tmp_path / "run")}
+    ramet.train(model=base, device=device, dtype="float32", **options)
+    rows = read_rows(tmp_path / "run/metrics.jsonl")
+    assert all(row["logprob_gap"] < 1e-3 and row["grad_norm"] > 0 for row in rows)
+    assert not load_weights(Source(base), torch.float32)[0].use_kernels
 
 
 def test_a_tensor_left_on_the_host_fails_the_run(quick_device, train, monkeypatch):
@@ -127,7 +150,6 @@ def test_a_sharded_learner_has_the_gradient_of_a_plain_one(device, tmp_path):
     from ramet.model.device import Device
     from ramet.model.load import load_model
     from ramet.model.sharded import ShardedModel
-    from ramet.model.source import Source
     from ramet.runtime.job.job import Job
     from ramet.runtime.local_learner import LocalLearner
     from ramet.runtime.placement import make_learner

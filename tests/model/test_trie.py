@@ -1,7 +1,9 @@
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ramet.model.lanes import Lanes
 from ramet.model.trie import TokenTrie, split
 
 SEQUENCES = st.lists(
@@ -42,3 +44,20 @@ def test_micro_batches_hold_each_sequence_once_and_only_a_single_path_passes_the
     for batch in batches:
         members = [sequences[i] for i in batch]
         assert len(prefixes(members)) <= max(budget, *map(len, members))
+
+
+@given(SEQUENCES, st.integers(1, 40), st.integers(1, 4))
+def test_the_pieces_of_the_keys_gradient_hold_each_lane_that_sees_a_key_once(
+    sequences, group, size
+):
+    trie = TokenTrie.merge(sequences)
+    nodes = np.arange(len(trie))
+    pieces, cut, partial = Lanes(trie, nodes, group, None, size, torch.device("cpu")).key_tiles
+    for key in nodes:
+        own = [range(start, stop) for tile, start, stop in pieces.tolist() if tile == key // size]
+        seeing = range(group * key, group * trie.end[key])
+        assert [lane for piece in own for lane in piece if lane in seeing] == list(seeing)
+    assert ((pieces[:, 2] - pieces[:, 1]) % size == 0).all()
+    added = [tile for tile, first, stop in cut.tolist() for _ in range(first, stop)]
+    assert added == pieces[:partial, 0].tolist()
+    assert len({*added, *pieces[partial:, 0].tolist()}) == len(cut) + len(pieces) - partial

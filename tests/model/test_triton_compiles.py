@@ -63,7 +63,7 @@ def compiled(kernel, arguments, fixed, capability):
 )
 def test_every_kernel_compiles_and_fits(monkeypatch, capability, dtype, shape):
     found = launches(monkeypatch, dtype, shape)
-    assert len(found) == 13
+    assert len(found) == 14
     for kernel, (arguments, fixed) in found.items():
         binary = compiled(kernel, arguments, fixed, capability)
         assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY[capability], kernel

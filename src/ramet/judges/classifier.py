@@ -11,7 +11,7 @@ from ramet.core.task import Task
 from ramet.core.tree import Episode
 from ramet.judges.batching import Batcher
 from ramet.model.device import Device
-from ramet.model.load import context_limit, load_part, load_tokenizer
+from ramet.model.load import NO_CODE, context_limit, load_part, load_tokenizer
 from ramet.model.source import Source
 
 
@@ -39,7 +39,7 @@ class Classifier:
         kind: Any = AutoModelForSequenceClassification if whole else AutoModelForTokenClassification
         target = Device.named(device)
         options: dict[str, Any] = {"dtype": target.dtype(dtype), "output_loading_info": True}
-        module, report = load_part(kind.from_pretrained, source, use_safetensors=True, **options)
+        module, report = load_part(kind.from_pretrained, source, **NO_CODE, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"{source.flag} {source.base} is no such classifier: it has no {missing[0]}"

@@ -6,6 +6,7 @@ that see a key are a single range, and the whole plan follows from those ranges.
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,23 @@ MOST_LANES = 64
 """In a block, as each has one bit of an int64."""
 
 _BITS_BELOW = np.array([(1 << n) - 1 for n in range(MOST_LANES + 1)], np.uint64).view(np.int64)
+_PIECES = 128
+"""For each KV head, about so many keep a large card busy."""
+
+
+class KeyTiles(NamedTuple):
+    """The work of the keys' gradient on a GPU: tiles of keys, and the lanes that see each.
+
+    Every lane of a pass may see a shared prompt. So the lanes of such a tile are cut into pieces,
+    which run side by side and are then added in a fixed order.
+    """
+
+    pieces: Tensor
+    """[pieces, 3]: a tile, and a range of lanes. Those of the tiles that are cut come first."""
+    cut: Tensor
+    """[tiles, 3]: each tile that has several pieces, and their range."""
+    partial: int
+    """How many pieces those tiles have."""
 
 
 class Lanes:
@@ -44,7 +62,7 @@ class Lanes:
         self.slots_needed = int(by_key[0].max()) + 1
         self.by_key = torch.from_numpy(by_key).to(device)
         """[4, keys]: each key's slot, the range of lanes that descend from it, and its depth."""
-        self._row_depths, self._group = trie.depth[nodes], group
+        self._row_depths, self._group, self._ranges = trie.depth[nodes], group, by_key[1:3]
 
         counts = (by_key[2] - 1) // size - by_key[1] // size + 1
         key, block = self._entries(counts)
@@ -62,6 +80,23 @@ class Lanes:
     @cached_property
     def row_depths(self) -> Tensor:
         return self._upload(self._row_depths)
+
+    @cached_property
+    def key_tiles(self) -> "KeyTiles":
+        edges = np.arange(0, self._ranges.shape[1], self.size)
+        low = np.minimum.reduceat(self._ranges[0], edges)
+        high = np.maximum.reduceat(self._ranges[1], edges)
+        steps = -((low - high) // self.size)
+        counts = -(-steps // (1 + steps.sum() // _PIECES))
+        # The longest start first, so that none is left to run alone at the end.
+        order = np.argsort(-steps, kind="stable")
+        tile, counts = order.repeat(counts[order]), counts[order]
+        firsts = np.cumsum(counts) - counts
+        rank, among = np.arange(len(tile)) - firsts.repeat(counts), counts.repeat(counts)
+        start, stop = (low[tile] + steps[tile] * n // among * self.size for n in (rank, rank + 1))
+        cut = np.stack([order, firsts, firsts + counts], 1)[counts > 1]
+        pieces = np.stack([tile, start, stop], 1)
+        return KeyTiles(self._upload(pieces), self._upload(cut), int((among > 1).sum()))
 
     def _entries(self, counts: Ids) -> tuple[Tensor, Tensor]:
         """The key and the block of every pair in which a key is seen, block after block."""

@@ -22,6 +22,8 @@ from ramet.model.source import Source
 from ramet.model.vocabulary import Vocabulary
 
 _LARGE = 10**7
+NO_CODE: dict[str, Any] = {"use_safetensors": True, "use_kernels": False}
+"""For `from_pretrained`, which would unpickle weights, and on a GPU run kernels from the Hub."""
 LOADING = threading.Lock()
 """transformers patches its own classes while it loads. Two loads at once leave them patched."""
 
@@ -86,7 +88,7 @@ def load_weights(
         # An adapter records this name, and may be loaded from another working folder.
         source = replace(source, base=str(Path(source.base).resolve()))
     loader = auto_class(_config(source)).from_pretrained
-    load = partial(load_part, loader, source, use_safetensors=True)
+    load = partial(load_part, loader, source, **NO_CODE)
     if source.in_4bit and not is_quantized(source):
         assert isinstance(dtype, torch.dtype)
         module = load_in_4bit(load, dtype)

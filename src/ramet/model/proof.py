@@ -15,7 +15,7 @@ from ramet.core.errors import SaveDiffers, describe, is_out_of_memory
 from ramet.model import four_bit
 from ramet.model.allocator import LARGE_MODELS, free_unused_models, return_freed_memory
 from ramet.model.checks import difference
-from ramet.model.load import LOADING
+from ramet.model.load import LOADING, NO_CODE
 from ramet.model.lora import WEIGHTS, embedding_rows
 from ramet.model.multimodal import auto_class
 
@@ -45,7 +45,9 @@ class Expected:
 
 
 def plain_logits(module: Any, ids: np.ndarray) -> Tensor:
-    return module(input_ids=torch.from_numpy(ids)[None], use_cache=False).logits[0].float()
+    """On the CPU. transformers puts a checkpoint that is stored quantised on a GPU, if it can."""
+    tokens = torch.from_numpy(ids)[None].to(module.device)
+    return module(input_ids=tokens, use_cache=False).logits[0].float().cpu()
 
 
 @torch.no_grad()
@@ -76,7 +78,7 @@ def _as_its_user(folder: Path, module: Any, trust: bool) -> Any:
     """In the format that it is stored in, and so as no more than a map of its files."""
     is_adapter = (folder / WEIGHTS).is_file()
     # Only eager attention has every model's full definition.
-    options = {"use_safetensors": True, "trust_remote_code": trust, "attn_implementation": "eager"}
+    options = NO_CODE | {"trust_remote_code": trust, "attn_implementation": "eager"}
     name = module.name_or_path if is_adapter else folder
     load = partial(auto_class(module.config).from_pretrained, name, **options)
     with LOADING:
@@ -100,7 +102,7 @@ def _other_model(loaded: Any, module: Any, expected: Expected) -> str | None:
             return f"it lacks the weight {name}"
         dtype = min(theirs[name].dtype, ours.dtype, key=lambda dtype: dtype.itemsize)
         dtype = ours.dtype if dtype.itemsize == ours.itemsize else dtype
-        pair = theirs[name].data.to(dtype), ours.data.to("cpu", dtype)
+        pair = theirs[name].data.to("cpu", dtype), ours.data.to("cpu", dtype)
         if not torch.equal(*pair):
             return f"its weight {name} is not the trained one"
     exact = loaded.dtype == expected.dtype == torch.float32

@@ -43,8 +43,10 @@ def copy_weights_back(model: Any, folder: Path) -> None:
     """Give a user's object the trained weights in `folder`, unless it has no layers for them."""
     from safetensors.torch import load_file
 
+    from ramet.model.load import NO_CODE
+
     if not (adapter := folder / "adapter_model.safetensors").exists():
-        model.load_state_dict(type(model).from_pretrained(folder).state_dict())
+        model.load_state_dict(type(model).from_pretrained(folder, **NO_CODE).state_dict())
     elif hasattr(model, "peft_config"):
         import peft
 

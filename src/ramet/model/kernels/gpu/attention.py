@@ -1,7 +1,7 @@
 """Tree attention over `Lanes`, with its gradient.
 
 The backward pass has one kernel for each block of queries and one for each block of keys. Every
-sum then belongs to a single program, so there are no atomics, and results repeat bit for bit.
+sum then has a fixed order, so there are no atomics, and results repeat bit for bit.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ramet.model.kernels.gpu.launch import blocks, launch
+from ramet.model.kernels.gpu.launch import launch
 from ramet.model.kernels.gpu.tiles import (
     add_keys,
     constants,
@@ -53,9 +53,14 @@ class Attend(torch.autograd.Function):
         # A slot that no query sees is never written.
         at_k, at_v = map(torch.empty_like if keys == len(k) else torch.zeros_like, (k, v))
         depths = lanes.row_depths if lanes.window else None
-        by_key = lanes.by_key, keys, depths, lanes.window or 0, *ctx.numbers
-        grid = blocks(keys, lanes.size), kv_heads
-        launch(_key_gradient, grid, at_k, at_v, *shared, *by_key, **ctx.fixed)
+        pieces, cut, partial = lanes.key_tiles
+        tile = lanes.size, ctx.fixed["DIM_TILE"]
+        parts = means.new_empty((max(partial, 1), kv_heads, 2, *tile))
+        sums = at_k, at_v, parts, lanes.by_key, keys
+        work = pieces, partial, depths, lanes.window or 0, *ctx.numbers
+        launch(_key_gradient, (len(pieces), kv_heads), *sums, *shared, *work, **ctx.fixed)
+        sizes = {name: ctx.fixed[name] for name in ("KV_HEADS", "DIM", "DIM_TILE", "TILE")}
+        launch(_add_parts, (len(cut), kv_heads), *sums, cut, **sizes)
         return None, None, None, at_q, at_k, at_v
 
 
@@ -175,18 +180,35 @@ def _query_gradient(
     store_vectors(at_query, head, sums, live, DIM, DIM_TILE)
 
 
-@triton.jit(do_not_specialize=["key_count", "window", "lane_count"])
+@triton.jit
+def _part(
+    parts: tl.tensor,
+    piece: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Where a piece's sums for the keys and for the values lie."""
+    within = tl.arange(0, TILE)[:, None] * DIM_TILE + tl.arange(0, DIM_TILE)[None, :]
+    parts += (piece * KV_HEADS + tl.program_id(1)).to(tl.int64) * 2 * TILE * DIM_TILE
+    return parts + within, parts + TILE * DIM_TILE + within
+
+
+@triton.jit(do_not_specialize=["key_count", "partial", "window", "lane_count"])
 def _key_gradient(
     at_key: tl.tensor,
     at_value: tl.tensor,
+    parts: tl.tensor,
+    by_key: tl.tensor,
+    key_count: tl.tensor,
     means: tl.tensor,
     gradient: tl.tensor,
     normalizers: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    by_key: tl.tensor,
-    key_count: tl.tensor,
+    pieces: tl.tensor,
+    partial: tl.tensor,
     row_depths: tl.tensor,
     window: tl.tensor,
     lane_count: tl.tensor,
@@ -199,7 +221,8 @@ def _key_gradient(
     CAPPED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    number = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    piece = tl.program_id(0)
+    number = tl.load(pieces + 3 * piece).to(tl.int32) * TILE + tl.arange(0, TILE)
     real = number < key_count
     index = tl.load(by_key + number, real, 0) * KV_HEADS + tl.program_id(1)
     low = tl.load(by_key + key_count + number, real, lane_count).to(tl.int32)
@@ -209,7 +232,8 @@ def _key_gradient(
     v = load_vectors(value, index, real, DIM, DIM_TILE)
     key_sums = tl.zeros([TILE, DIM_TILE], tl.float32)
     value_sums = tl.zeros([TILE, DIM_TILE], tl.float32)
-    for first in range(tl.min(low), tl.max(high), TILE):
+    stop = tl.load(pieces + 3 * piece + 2).to(tl.int32)
+    for first in range(tl.load(pieces + 3 * piece + 1).to(tl.int32), stop, TILE):
         lane = first + tl.arange(0, TILE)
         head, live = head_of(lane, KV_HEADS, GROUP), lane < lane_count
         seen = (low[:, None] <= lane[None, :]) & (lane[None, :] < high[:, None])
@@ -225,5 +249,37 @@ def _key_gradient(
         at_weights = matmul(v, tl.trans(after))
         at_scores = _score_gradient(scores, weights, at_weights, mean, scale, cap, CAPPED)
         key_sums += matmul(at_scores.to(q.dtype), q)
+    if piece < partial:
+        key_part, value_part = _part(parts, piece, KV_HEADS, DIM_TILE, TILE)
+        tl.store(key_part, key_sums)
+        tl.store(value_part, value_sums)
+    else:
+        store_vectors(at_key, index, key_sums, real, DIM, DIM_TILE)
+        store_vectors(at_value, index, value_sums, real, DIM, DIM_TILE)
+
+
+@triton.jit(do_not_specialize=["key_count"])
+def _add_parts(
+    at_key: tl.tensor,
+    at_value: tl.tensor,
+    parts: tl.tensor,
+    by_key: tl.tensor,
+    key_count: tl.tensor,
+    cut: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    cut += 3 * tl.program_id(0)
+    number = tl.load(cut) * TILE + tl.arange(0, TILE)
+    real = number < key_count
+    index = tl.load(by_key + number, real, 0) * KV_HEADS + tl.program_id(1)
+    key_sums = tl.zeros([TILE, DIM_TILE], tl.float32)
+    value_sums = tl.zeros([TILE, DIM_TILE], tl.float32)
+    for piece in range(tl.load(cut + 1).to(tl.int32), tl.load(cut + 2).to(tl.int32)):
+        key_part, value_part = _part(parts, piece, KV_HEADS, DIM_TILE, TILE)
+        key_sums += tl.load(key_part)
+        value_sums += tl.load(value_part)
     store_vectors(at_key, index, key_sums, real, DIM, DIM_TILE)
     store_vectors(at_value, index, value_sums, real, DIM, DIM_TILE)

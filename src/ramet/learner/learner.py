@@ -11,10 +11,9 @@ from ramet.core.timing import timed
 from ramet.learner.batch import Batch, Sample
 from ramet.learner.objective import Objective, Terms
 from ramet.learner.targets import Sampled, Targets
-from ramet.model.footprint import PASSES_A_TRIE, logit_rows
+from ramet.model.footprint import logit_rows
 from ramet.model.model import Model
-from ramet.model.passes import Pass, Prefix, passes
-from ramet.model.trie import TokenTrie, split
+from ramet.model.passes import Pass, Prefix, passes, tries
 from ramet.model.value import Critic
 
 _Reader = Callable[[Tensor, Targets], Tensor]
@@ -150,12 +149,8 @@ class Learner:
         budget = self.micro_batch_tokens
         rows = logit_rows(self.logits_at_once, model.vocab_size)
         # A sample's last token is only ever predicted, so it needs no node.
-        inputs = [sample.ids[:-1] for sample in samples]
-        own = [n for n, ids in enumerate(inputs) if len(ids)]
-        size = max(budget * PASSES_A_TRIE, 2 * max(map(len, inputs), default=0))
-        for some in split([inputs[n] for n in own], size, share=model.shares_prefixes):
-            indices = [own[n] for n in some]
-            trie = TokenTrie.merge([inputs[i] for i in indices])
+        inputs = {n: sample.ids[:-1] for n, sample in enumerate(samples) if len(sample.ids) > 1}
+        for indices, trie in tries(inputs, budget, share=model.shares_prefixes):
             sampled = Sampled(samples, indices, trie, model.hardware, self.model.vocabulary)
             self.largest_pass = max(self.largest_pass, min(len(trie), budget))
             for run in passes(

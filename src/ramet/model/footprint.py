@@ -14,7 +14,7 @@ from ramet.model.multimodal import text_layers
 LEAST_SLOTS = 4096
 """The KV cache starts with room for this many tokens, and doubles as it fills."""
 PASSES_A_TRIE = 16
-"""A larger trie is split, so that the keys held between its passes stay small beside one pass."""
+"""A larger trie is split. Each part computes again what it shares with the others."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,8 @@ class Footprint:
         kept = self.residual_bytes + layer if self.checkpointing else shape.layers * layer
         # A pass may begin anywhere on a path. Those ancestors' keys have a float32 gradient.
         runs = min(-(-self.tokens // rows) - 1, PASSES_A_TRIE)
-        stems = min(runs * self.path // 2, self.tokens) * (1 + 4 // self.itemsize) * self.kv_bytes
+        stems = min(runs * self.path // 2, most_stems(rows, self.path), self.tokens)
+        stems *= (1 + 4 // self.itemsize) * self.kv_bytes
         head = self.trains_head * shape.vocab * shape.width * self.itemsize
         return rows * (kept + layer) + stems + head + self.logits(sizes)
 
@@ -202,6 +203,11 @@ class Footprint:
         cache = min(sizes.cache_bytes, keys + states)
         prompts = min(sizes.micro_batch_tokens, self.tokens) * self.shape.saved * self.itemsize
         return cache + prompts + self.drawing(sizes)
+
+
+def most_stems(micro_batch_tokens: int, path: int) -> int:
+    """The tokens whose keys may be held between passes. They take about half a pass's memory."""
+    return max(3 * micro_batch_tokens, 2 * path)
 
 
 def logit_rows(logits: int, vocab: int) -> int:

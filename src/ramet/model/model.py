@@ -174,10 +174,10 @@ class Model:
 
     def _prepare(self) -> None:
         self._fuse()
+        self._patches.append(Patch("adapters", self.module, fuse_adapters))
         if self.hardware.is_host:
             self._patches.append(Patch("matmuls", self.module, quicken_matmuls))
             self._patches.append(Patch("embeddings", self.module, quicken_embeddings))
-            self._patches.append(Patch("adapters", self.module, fuse_adapters))
             self._patches.append(Patch("4-bit matmuls", self.module, quicken_four_bit))
 
     def _fuse(self) -> None:

@@ -9,7 +9,7 @@ however many micro-batches read it, and a path may be longer than any of them.
 A hybrid's run also needs the state at each stem that it branches from. Those go the same way.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,10 +20,11 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ramet.core.timing import timed
+from ramet.model.footprint import PASSES_A_TRIE, most_stems
 from ramet.model.model import Model
 from ramet.model.recurrent.gradients import StateReader, StemStates, handed_over
 from ramet.model.recurrent.states import Carry
-from ramet.model.trie import Ids, TokenTrie, common_prefix
+from ramet.model.trie import Ids, TokenTrie, common_prefix, split
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,23 @@ class Prefix:
         self.states = {n: (k[:count].clone(), v[:count].clone()) for n, (k, v) in states.items()}
 
 
+def tries(
+    sequences: Mapping[int, Ids], budget: int, *, share: bool = True, size: int | None = None
+) -> Iterator[tuple[list[int], TokenTrie]]:
+    """Batches of the sequences, and their tries, whose stems stay small beside one pass."""
+    names, longest = list(sequences), max(map(len, sequences.values()), default=0)
+    size = max(size or budget * PASSES_A_TRIE, 2 * longest)
+    for some in split(list(sequences.values()), size, share=share):
+        batch = {names[n]: sequences[names[n]] for n in some}
+        trie = TokenTrie.merge(list(batch.values()))
+        # Where paths are about as long as a pass, most of their tokens are stems.
+        stems, most = len(_stems_of(trie, _runs(0, len(trie), budget))), most_stems(budget, longest)
+        if stems > most:
+            yield from tries(batch, budget, size=len(trie) * most // stems)
+        else:
+            yield list(batch), trie
+
+
 def passes(
     model: Model,
     trie: TokenTrie,
@@ -75,7 +93,7 @@ def passes(
     # A hybrid's states are not kept.
     first = min(trie.trunk, first_read) if prefix and not model.hybrid_layers else 0
     runs = _runs(first, len(trie), budget)
-    nodes = np.unique(np.concatenate([trie.ancestors(start) for start, _ in runs]))
+    nodes = _stems_of(trie, runs)
     kept = model.activations.rows_of(trie) if reuse else None
     known = common_prefix(prefix.tokens, trie.values[:first]) if prefix else 0
     stems = _Stems(model, trie, nodes, runs, budget, kept, prefix.states if prefix else {}, known)
@@ -100,6 +118,10 @@ def logits_of(model: Model, ids: Ids) -> Tensor:
 def _runs(first: int, stop: int, budget: int) -> list[tuple[int, int]]:
     count = -((first - stop) // budget)
     return list(pairwise(first + (stop - first) * i // max(count, 1) for i in range(count + 1)))
+
+
+def _stems_of(trie: TokenTrie, runs: list[tuple[int, int]]) -> Ids:
+    return np.unique(np.concatenate([trie.ancestors(start) for start, _ in runs]))
 
 
 class _Stems:

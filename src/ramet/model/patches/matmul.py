@@ -36,13 +36,16 @@ def quicken_matmuls(module: nn.Module) -> None:
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, by the fastest means on this processor."""
     is_float = states.dtype == weight.dtype == torch.float32
-    if states.numel() and (is_float or _own_kernels(states, weight)):
+    if states.is_cpu and states.numel() and (is_float or _own_kernels(states, weight)):
         return (_Matmul.apply if torch.is_grad_enabled() else _linear)(states, weight, bias)
     return F.linear(states, weight, bias)
 
 
-def add_linear(total: Tensor, states: Tensor, weight: Tensor) -> Tensor:
-    """`total += states @ weight.T`, for matrices and with no graph."""
+def add_linear(total: Tensor, states: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
+    """`total += scale * states @ weight.T`, for matrices and with no graph."""
+    if not total.is_cpu:
+        return torch.addmm(total, states, weight.T, alpha=scale, out=total)
+    states = states if scale == 1 else states * scale
     if total.is_contiguous() and (kernels := _own_kernels(states, weight)):
         if total.numel():
             _multiply(kernels, total, states, weight, add=True)
@@ -59,7 +62,7 @@ def _forward(layer: nn.Linear, states: Tensor) -> Tensor:
 def project(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, which for the few rows of a decoding step has a kernel of its own."""
     # Only the sampler runs under inference mode.
-    kernels = torch.is_inference_mode_enabled() and kernels_for(states, weight)
+    kernels = states.is_cpu and torch.is_inference_mode_enabled() and kernels_for(states, weight)
     if kernels and weight.is_contiguous():
         outputs, inputs = weight.shape
         rows = states.numel() // inputs
@@ -112,7 +115,7 @@ def _linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _own_kernels(states: Tensor, weight: Tensor) -> Kernels | None:
     wide = weight.dtype == torch.float32 or _least_size(states, weight) >= _NARROWEST
-    suited = wide and torch.get_num_threads() <= _MOST_THREADS
+    suited = wide and states.is_cpu and torch.get_num_threads() <= _MOST_THREADS
     needed = "product" if _on_amd() else "has_tiles"
     return kernels_for(states, weight, kernel=needed) if suited else None
 

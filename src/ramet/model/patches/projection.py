@@ -46,8 +46,8 @@ class Projection(NamedTuple):
         """With no graph."""
         out = project(states, self.weight, self.bias)
         if self.lora_a is not None and self.lora_b is not None:
-            low = project(states, self.lora_a).mul_(self.scale)
-            add_linear(out.view(-1, len(self.weight)), low.view(-1, len(self.lora_a)), self.lora_b)
+            low = project(states, self.lora_a).view(-1, len(self.lora_a))
+            add_linear(out.view(-1, len(self.weight)), low, self.lora_b, self.scale)
         return out
 
     def differentiable(self, output: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def meets_target(shape: str, args: argparse.Namespace) -> bool:
         return found["seconds"]
 
     with tempfile.TemporaryDirectory() as folder:
-        random_model.save(shape, torch.device("cpu"), dtype, Path(folder))
+        random_model.save(shape, device, dtype, Path(folder))
         flags = ["short", f"--model={folder}", f"--dtype={str(dtype).removeprefix('torch.')}"]
         flags += [f"--steps={1 + args.repeats}"] + [f"--tasks={args.tasks}"] * bool(args.tasks)
         ours = run("ramet", flags, {})

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from exactness import TOLERANCE, errors, random_tree
 
 from ramet.core.sampling import Sampling
 from ramet.engines.local.engine import LocalEngine
+from ramet.engines.local.hybrid_runner import HybridRunner
 from ramet.engines.local.runner import Stream, TrieRunner
 from ramet.model.device import Device, triton_kernels
 from ramet.model.kernels.interface import AttentionShape
@@ -78,18 +80,23 @@ def assert_samples_exactly(engine, plain, count, longest, **settings):
     rng = random.Random(count)
     prompts = [rng.choices(range(2), k=rng.randint(1, 9)) for _ in range(count)]
     params = [Sampling(rng.randint(1, longest), seed=n % 5, **settings) for n in range(count)]
+    assert_replies_are_exact(engine, plain, prompts, params)
 
+
+def assert_replies_are_exact(engine, plain, prompts, params):
     async def run():
         return await asyncio.gather(*map(engine.sample, prompts, params))
 
-    for prompt, out in zip(prompts, asyncio.run(run()), strict=True):
-        logits = plain(torch.tensor([prompt + out.ids])).logits[0, len(prompt) - 1 : -1]
+    for prompt, out in zip(prompts, replies := asyncio.run(run()), strict=True):
+        ids = torch.tensor([prompt + out.ids])
+        logits = plain(ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
         for row, ids in zip(logits.detach(), out.candidates or (), strict=False):
             assert ids == sorted(row.topk(len(ids)).indices.tolist())
             row[np.setdiff1d(range(len(row)), ids)] = -torch.inf
         expected = logits.log_softmax(-1)[range(len(out.ids)), out.ids]
         assert out.logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
     assert engine.runner.cache.pinned == 0
+    return replies
 
 
 @pytest.mark.parametrize("family", families("gemma2"))
@@ -109,6 +116,51 @@ def test_decoding_while_the_cache_grows_and_evicts(device, no_fallback, monkeypa
     assert engine.runner.seats.room > 8
 
     new = tiny.module(num_hidden_layers=1, seed=1)
+    asyncio.run(engine.update(new.state_dict(), 1))
+    assert_samples_exactly(engine, new, count // 6, 3)
+
+
+@pytest.mark.parametrize("family", tiny.HYBRIDS)
+def test_a_hybrid_decodes_exactly_and_its_next_turn_goes_on_from_the_last_state(
+    device, caplog, family
+):
+    engine, plain = LocalEngine(Model(tiny.module(family).to(device))), tiny.module(family)
+    assert isinstance(engine.runner, graph_runner.GraphRunner) and "failed" not in caplog.text
+    prompts = [[1, 2, 3, task] for task in (4, 4, 5)]
+    for _ in range(2):
+        replies = assert_replies_are_exact(
+            engine, plain, prompts, [Sampling(3, seed=n) for n in range(3)]
+        )
+        read = [[*prompt, *out.ids[:-1]] for prompt, out in zip(prompts, replies, strict=True)]
+        prompts = [[*prompt, *out.ids, 6] for prompt, out in zip(prompts, replies, strict=True)]
+    # Two seats that hold the same tokens are counted twice.
+    distinct = {tuple(ids[: end + 1]) for ids in read for end in range(len(ids))}
+    assert len(distinct) <= engine.runner.tokens_computed <= len(distinct) + 4
+    # A prompt that ends where a reply did needs no pass at all.
+    before = engine.runner.tokens_computed
+    assert_replies_are_exact(engine, plain, read, [Sampling(1)] * 3)
+    assert engine.runner.tokens_computed == before
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "states"),
+    [
+        ("lfm2", 14, 3),
+        *(pytest.param(f, 200, n, marks=on_gpu) for f in tiny.HYBRIDS for n in (1, 5, 70)),
+    ],
+)
+def test_a_hybrid_decodes_while_its_states_grow_and_are_evicted(
+    device, monkeypatch, family, count, states
+):
+    from ramet.engines.local.hybrid_graph_runner import HybridGraphRunner
+
+    monkeypatch.setattr("ramet.engines.local.state_cache._FIRST_ROWS", 2)
+    engine = LocalEngine(model := Model(tiny.module(family).to(device)))
+    engine.runner = HybridGraphRunner(model, 16 + 8 * states, 7, 128, states)
+    assert_samples_exactly(engine, tiny.module(family), count, 6)
+    assert engine.runner.states.table.size <= states + 1
+
+    new = tiny.module(family, seed=1)
     asyncio.run(engine.update(new.state_dict(), 1))
     assert_samples_exactly(engine, new, count // 6, 3)
 
@@ -157,6 +209,17 @@ def test_a_wrong_decoding_plan_is_caught_at_load(device, monkeypatch, caplog):
     monkeypatch.setattr(seats.Seats, "_rewrite", all_see_all)
     engine = LocalEngine(Model(tiny.module(num_hidden_layers=1).to(device)))
     assert type(engine.runner) is TrieRunner and "the decoding kernel failed" in caplog.text
+
+
+def test_a_hybrids_states_that_are_not_found_are_caught_at_load(device, monkeypatch, caplog):
+    from ramet.model.kernels.gpu.states import StepPlan
+
+    right = StepPlan.convolve
+    monkeypatch.setattr(
+        StepPlan, "convolve", lambda self, *a: right(replace(self, rows=0 * self.rows), *a)
+    )
+    engine = LocalEngine(Model(tiny.module("lfm2").to(device)))
+    assert type(engine.runner) is HybridRunner and "the decoding kernel failed" in caplog.text
 
 
 def test_a_prefix_that_a_block_shares_is_listed_once(device):

@@ -115,6 +115,14 @@ def test_a_prompt_that_comes_later_goes_on_from_the_state_at_a_known_fork(family
     assert engine.runner.tokens_computed == 24
 
 
+def test_room_is_made_only_for_about_as_many_states_as_are_held(family):
+    engine = LocalEngine(Model(tiny.module(family)))
+    prompts = [[task, 5] for task in range(12)]
+    assert_exact(tiny.module(family), prompts, sampled(engine, prompts, 3))
+    states = engine.runner.states
+    assert 16 < len(states) < states.table.size <= 1.5 * (len(states) + 1) < states.capacity
+
+
 @pytest.mark.parametrize("states", [1, 4])
 def test_with_room_for_few_states_the_sampler_evicts_and_queues_but_stays_exact(family, states):
     model, reference, rng = Model(tiny.module(family)), tiny.module(family), random.Random(0)

@@ -15,11 +15,11 @@ QWEN3 = AttentionShape(kv_heads=8, group=2, dim=128)
 
 def launches(monkeypatch, dtype, shape):
     """Those that the checks and a decoding step make, with their real arguments."""
-    from ramet.model.kernels.gpu import attention, decoding, logits, rows
+    from ramet.model.kernels.gpu import attention, decoding, logits, rows, states
     from ramet.model.kernels.gpu.kernels import TritonKernels
 
     found = {}
-    for module in (attention, decoding, logits, rows):
+    for module in (attention, decoding, logits, rows, states):
         monkeypatch.setattr(module, "launch", lambda k, _, *a, **f: found.update({k: (a, f)}))
     checks = TritonKernels(torch.device("cpu"), dtype)._checks
     checks.attention(shape)
@@ -29,8 +29,12 @@ def launches(monkeypatch, dtype, shape):
     sizes = [1, 2], [8], [8], [1, 16, 3], [1]
     plan = decoding.DecodePlan(*(torch.zeros(size, dtype=torch.int64) for size in sizes))
     heads = shape.kv_heads * shape.group, shape.kv_heads, shape.kv_heads
-    states = (torch.zeros(8, count, shape.dim, dtype=dtype) for count in heads)
-    plan.attend(0, *states, 1.0, 9 * shape.windowed, 9.0 * shape.capped)
+    vectors = (torch.zeros(8, count, shape.dim, dtype=dtype) for count in heads)
+    plan.attend(0, *vectors, 1.0, 9 * shape.windowed, 9.0 * shape.capped)
+    conv1d, table = torch.nn.Conv1d(64, 64, 4, groups=64, dtype=dtype), plan.lengths
+    step = states.StepPlan({conv1d: table}, plan.positions)
+    step.convolve(conv1d, torch.zeros(8, 64, dtype=dtype))
+    step._advance(table, *torch.zeros(3, 8, 2, 128), *torch.zeros(2, 8, 2))
     return found
 
 
@@ -63,7 +67,7 @@ def compiled(kernel, arguments, fixed, capability):
 )
 def test_every_kernel_compiles_and_fits(monkeypatch, capability, dtype, shape):
     found = launches(monkeypatch, dtype, shape)
-    assert len(found) == 14
+    assert len(found) == 16
     for kernel, (arguments, fixed) in found.items():
         binary = compiled(kernel, arguments, fixed, capability)
         assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY[capability], kernel

@@ -285,14 +285,22 @@ class LocalEngine:
 def _runner(model: Model, cache_bytes: int, batch_tokens: int, max_batch: int) -> Runner:
     if not model.shares_prefixes:
         return PlainRunner(model)
+    # The runners that record a graph import Triton, which not every system has.
+    records = model.attends_in_kernels and not model.hardware.is_host
     if model.state_bytes:
         # One state is as large as the keys of hundreds of tokens, and each sequence needs one.
         states = max(min(cache_bytes * 3 // 4 // model.state_bytes, 4 * max_batch), 1)
         slots = max(cache_bytes - states * model.state_bytes, 0) // max(model.kv_bytes, 1)
-        return HybridRunner(model, min(slots, 2**20), batch_tokens, states)
+        sizes = min(slots, 2**20), batch_tokens
+        if records:
+            from ramet.engines.local.hybrid_graph_runner import HybridGraphRunner
+
+            if runner := HybridGraphRunner.checked(model, *sizes, max_batch, states):
+                return runner
+        return HybridRunner(model, *sizes, states)
     capacity = min(cache_bytes // model.kv_bytes, 2**20)
-    if model.attends_in_kernels and not model.hardware.is_host:
-        from ramet.engines.local.graph_runner import GraphRunner  # It needs Triton.
+    if records:
+        from ramet.engines.local.graph_runner import GraphRunner
 
         if runner := GraphRunner.checked(model, capacity, batch_tokens, max_batch):
             return runner

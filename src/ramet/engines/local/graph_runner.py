@@ -1,7 +1,7 @@
 """Decoding on a GPU: a plan that is updated in place, and a pass that replays as a CUDA graph."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from ramet.engines.local.runner import Stream, TrieRunner
 from ramet.engines.local.seats import Seats
 from ramet.model.checks import difference, on_fresh_tokens
 from ramet.model.model import Model
+from ramet.model.trie import Ids
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,11 @@ log = logging.getLogger(__name__)
 class GraphRunner(TrieRunner):
     """Prompts are read as in `TrieRunner`. From then on, a stream has a seat."""
 
-    def __init__(self, model: Model, capacity: int, batch_tokens: int, max_batch: int) -> None:
-        super().__init__(model, capacity, batch_tokens)
+    def __init__(
+        self, model: Model, capacity: int, batch_tokens: int, max_batch: int, *more: int
+    ) -> None:
+        """`more` is for the runner that reads the prompts."""
+        super().__init__(model, capacity, batch_tokens, *more)
         self.seats = Seats(model.hardware, max_batch, model.config.num_hidden_layers)
         self.records: bool | None = None
         """Whether the model's pass can be recorded, once that has been tried."""
@@ -30,7 +34,7 @@ class GraphRunner(TrieRunner):
 
     @classmethod
     def checked(
-        cls, model: Model, capacity: int, batch_tokens: int, max_batch: int
+        cls, model: Model, capacity: int, batch_tokens: int, max_batch: int, *more: int
     ) -> "GraphRunner | None":
         """One that has been seen to give the logits of the tree pass; or none, and a notice."""
         trial = cls(model, 64, 64, 8)
@@ -41,7 +45,7 @@ class GraphRunner(TrieRunner):
         if problem:
             log.warning("Sampling is slower, as the decoding kernel failed: %s", problem)
             return None
-        runner = cls(model, capacity, batch_tokens, max_batch)
+        runner = cls(model, capacity, batch_tokens, max_batch, *more)
         runner.records = trial.records
         return runner
 
@@ -62,6 +66,7 @@ class GraphRunner(TrieRunner):
         written, firsts = np.full(len(slots), -1), np.unique(slots, return_index=True)[1]
         firsts = firsts[~cache.computed[slots[firsts]]]
         written[firsts], cache.computed[slots] = slots[firsts], True
+        self._overwrite(slots[firsts])
         size = self.seats.advance(tokens, slots, written, cache.addresses())
         if self.seats.room != room:
             self._passes.clear()
@@ -75,19 +80,34 @@ class GraphRunner(TrieRunner):
         hidden, read = super()._tips([stream for stream in streams if stream not in seated])
         offset = sum(map(len, parts))
         rows = seated | {stream: offset + row for stream, row in read.items()}
-        for stream in read:
-            self.seats.take(stream)
+        self._seat(read, streams)
         return torch.cat([*parts, hidden]), rows
+
+    def _seat(self, ready: Iterable[Stream], streams: list[Stream]) -> None:
+        """`ready` are those of `streams` whose prompts have just been read to the end."""
+        for stream in ready:
+            self.seats.take(stream)
+
+    def _overwrite(self, slots: Ids) -> None:
+        """These are about to be computed. They may have belonged to other tokens."""
 
     def _decode(self) -> Tensor:
         size = self.plan()
         with timed("sampling: layers, on new tokens"):
-            if size not in self._passes:
-                ids, plan = self.seats.plan(size)
-                self._passes[size] = self._recorded(
-                    partial(self.model.run, ids, plan.positions, plan)
-                )
-            return self._passes[size]()
+            return self._pass(size)()
+
+    def _pass(self, size: int) -> Callable[[], Tensor]:
+        if size not in self._passes:
+            self._passes[size] = self._recorded(self._run(size))
+        return self._passes[size]
+
+    def _run(self, size: int) -> Callable[..., Tensor]:
+        ids, plan = self.seats.plan(size)
+        return partial(self.model.run, ids, plan.positions, plan)
+
+    def _unrecorded(self) -> TrieRunner:
+        """The runner whose logits this one must give."""
+        return TrieRunner(self.model, self.capacity, self.batch_tokens)
 
     def _recorded(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Running a step twice does no harm, as it writes the same keys to the same slots."""
@@ -107,7 +127,7 @@ class GraphRunner(TrieRunner):
         rows = rng.integers(self.model.vocab_size, size=(3, 12))
         rows[:, :5] = rows[0, :5]
         results = []
-        for runner in (self, TrieRunner(self.model, 64, 64)):
+        for runner in (self, self._unrecorded()):
             streams, found = [Stream(row[:8].tolist(), 12) for row in rows], []
             for stream in streams:
                 runner.admit(stream)

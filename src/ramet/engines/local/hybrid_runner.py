@@ -10,7 +10,7 @@ from ramet.model.model import Model
 from ramet.model.recurrent.states import NO_STATE, Carry
 from ramet.model.trie import Ids, TokenTrie
 
-_HIDDEN = "the last layer's output"
+HIDDEN = "the last layer's output"
 """It is kept with each state, so a request for a prompt that is known needs no pass."""
 
 
@@ -53,7 +53,7 @@ class HybridRunner(TrieRunner):
         rows = self.states.row[[stream.path[-1] for stream in streams]]
         done = np.flatnonzero(rows != NO_STATE)
         unique, places = np.unique(rows[done], return_inverse=True)
-        hidden = self.states.table.layers[_HIDDEN]
+        hidden = self.states.table.layers[HIDDEN]
         hidden = hidden.index_select(0, self.model.tensor(self.model.hardware.pad(unique)))
         return hidden, {streams[i]: row for i, row in zip(done, places.tolist(), strict=True)}
 
@@ -81,7 +81,7 @@ class HybridRunner(TrieRunner):
         with timed(f"sampling: layers, on {kind}"), self.model.activations.keeping(slots):
             hidden = self.model.extend(self.cache.token[slots], trie, nodes, self.cache, carry)
         kept, tensor = np.flatnonzero(after != NO_STATE), self.model.tensor
-        self.states.table.write(_HIDDEN, tensor(after[kept]), hidden[tensor(kept)])
+        self.states.table.write(HIDDEN, tensor(after[kept]), hidden[tensor(kept)])
         self.cache.computed[slots] = True
         self.tokens_computed += len(nodes)
 

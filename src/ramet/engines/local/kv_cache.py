@@ -106,9 +106,10 @@ class KVCache:
     def addresses(self) -> Ids:
         """[layers, 2]: where the keys and values lie. It is the same array until they move."""
         if self._addresses is None or self._addressed < self._used:
-            layers = [self.room(layer, *self._layers[layer]) for layer in sorted(self._layers)]
-            self._addressed = min(len(keys) for keys, _ in layers)
-            self._addresses = np.array([[states.data_ptr() for states in held] for held in layers])
+            layers = {layer: self.room(layer, *held) for layer, held in self._layers.items()}
+            self._addressed = min(len(keys) for keys, _ in layers.values())
+            self._addresses = np.zeros((max(layers) + 1, 2), np.int64)  # A hybrid's has gaps.
+            self._addresses[list(layers)] = [[s.data_ptr() for s in own] for own in layers.values()]
         return self._addresses
 
     def _pin_each(self, slots: Ids) -> None:

@@ -23,18 +23,18 @@ class Seats:
     """While a stream is seated, its `path` is kept here."""
 
     def __init__(self, device: Device, count: int, layers: int) -> None:
-        self._device, self._count = device, _batch_size(count)
+        self._device, self.count = device, _batch_size(count)
         self._addresses = torch.zeros(layers, 2, dtype=torch.int64, device=device.torch)
-        self._rows = self._addresses.new_zeros(4, self._count)
+        self._rows = self._addresses.new_zeros(4, self.count)
         """For each seat its token, position and slot to write; then the length of each list."""
-        self._entries = self._addresses.new_zeros(self._count // BLOCK, _FIRST_ROOM, 3)
-        self._paths = np.zeros((self._count, _FIRST_ROOM // BLOCK), np.int64)
+        self._entries = self._addresses.new_zeros(self.count // BLOCK, _FIRST_ROOM, 3)
+        self._paths = np.zeros((self.count, _FIRST_ROOM // BLOCK), np.int64)
         self._known_addresses: Ids | None = None
         self.of: dict[Stream, int] = {}
-        self._free = list(range(self._count))
-        self._depths = np.zeros(self._count, np.int64)
+        self._free = list(range(self.count))
+        self._depths = np.zeros(self.count, np.int64)
         """Each seat's tokens so far, or 0 if it is empty."""
-        self._lengths = np.zeros(self._count // BLOCK, np.int64)
+        self._lengths = np.zeros(self.count // BLOCK, np.int64)
         self._stale: set[int] = set()
         self._taken: Ids | None = None
 
@@ -78,7 +78,7 @@ class Seats:
 
         # All that the step needs goes up in one copy: the rows, then the new entries' places and
         # the entries themselves.
-        rows = np.zeros((4, self._count), np.int64)
+        rows = np.zeros((4, self.count), np.int64)
         rows[2] = -1
         rows[0, seats], rows[1, seats], rows[2, seats] = tokens, depths, written
         rows[3, : len(self._lengths)] = self._lengths
@@ -88,7 +88,7 @@ class Seats:
         self._rows.view(-1).copy_(sent[0])
         self._entries.view(-1, 3).index_copy_(0, sent[1], sent[2].view(-1, 3))
         if addresses is not self._known_addresses:
-            self._addresses.copy_(self._device.upload(addresses))
+            self._addresses[: len(addresses)].copy_(self._device.upload(addresses))
             self._known_addresses = addresses
         return _batch_size(len(seats))
 

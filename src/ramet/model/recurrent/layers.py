@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from ramet.model.device import Device
-from ramet.model.recurrent.plan import RecurrentPlan
+from ramet.model.recurrent.plan import Mixing
 from ramet.model.recurrent.rules import DeltaRule, Mamba2, time_steps
 
 _CONVOLUTION = "causal_conv1d_forward"
@@ -41,9 +41,10 @@ def follow_the_trie(module: nn.Module) -> tuple[list[nn.Module], list[str]]:
 
 
 def _is_useful(notice: logging.LogRecord) -> bool:
-    """transformers advises packages for faster scans, though they run only on a GPU."""
-    on_gpu = Device.named("auto").torch.type == "cuda"
-    return on_gpu or "falling back to its reference" not in notice.getMessage()
+    """transformers advises packages that run only on a GPU. ramet calls only their scans."""
+    text = notice.getMessage()
+    helps = Device.named("auto").torch.type == "cuda" and "`causal_conv1d_" not in text
+    return helps or "falling back to its reference" not in text
 
 
 def _forward(
@@ -100,7 +101,7 @@ def _convolution(
     layer_idx: int,
     activation: str | None = None,
     *,
-    recurrent_plan: RecurrentPlan,
+    recurrent_plan: Mixing,
     **unused: Any,
 ) -> Tensor:
     """[1, channels, rows] in and out."""
@@ -121,7 +122,7 @@ def _delta_rule(
     beta: Tensor,
     *,
     use_qk_l2norm_in_kernel: bool = False,
-    recurrent_plan: RecurrentPlan,
+    recurrent_plan: Mixing,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     rule = DeltaRule(own, key, value, use_qk_l2norm_in_kernel)
@@ -139,7 +140,7 @@ def _mamba2(
     b: Tensor,
     c: Tensor,
     *,
-    recurrent_plan: RecurrentPlan,
+    recurrent_plan: Mixing,
     **options: Any,
 ) -> Tensor:
     if options.get("z") is not None:

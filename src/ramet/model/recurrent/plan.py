@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,8 +14,18 @@ from ramet.model.recurrent.stretches import Recurrence, Stretches
 from ramet.model.trie import Ids, TokenTrie
 
 
+class Mixing(Protocol):
+    """How the rows of one pass get the earlier tokens' part, in a hybrid's own layers."""
+
+    def convolve(self, conv1d: nn.Conv1d, inputs: Tensor) -> Tensor:
+        """The depthwise convolution of [rows, channels], without its bias, in float32."""
+
+    def recur(self, layer: nn.Module, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
+        """The recurrence's output for each row."""
+
+
 class RecurrentPlan:
-    """The plan for computing `nodes`, which ascend. It is built once and used by every layer."""
+    """The `Mixing` for computing `nodes`, which ascend. It is built once, for every layer."""
 
     def __init__(self, trie: TokenTrie, nodes: Ids, carry: Carry, device: Device) -> None:
         parents = trie.parents[nodes]
@@ -25,7 +36,6 @@ class RecurrentPlan:
         self._windows: dict[int, Windows] = {}
 
     def convolve(self, conv1d: nn.Conv1d, inputs: Tensor) -> Tensor:
-        """The depthwise convolution of [rows, channels], without its bias, in float32."""
         if (width := conv1d.kernel_size[0]) not in self._windows:
             windows = Windows(self._parents, self._starts, self._carry, width, self._device)
             self._windows[width] = windows

@@ -38,8 +38,8 @@ class DeltaRule:
         options |= _chunks(query)
         return self._own(query, key, value, g=g, beta=beta, initial_state=states, **options)
 
-    def step(self, table: Tensor, rows: Tensor, *inputs: Tensor) -> Tensor:
-        return step(table, rows, *self._scaled(*inputs)).to(inputs[0].dtype)
+    def step(self, advance: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return advance(*self._scaled(*inputs)).to(inputs[0].dtype)
 
     def _scaled(self, *inputs: Tensor) -> _Inputs:
         query, key, value, g, beta = (x.float() for x in inputs)
@@ -67,8 +67,8 @@ class Mamba2:
         out, final = self._own(x, dt, self._rates, b, c, **options, **self._chunk | _chunks(x))
         return out.float(), final.mT.float()
 
-    def step(self, table: Tensor, rows: Tensor, *inputs: Tensor) -> Tensor:
-        return step(table, rows, *self._scaled(*inputs))
+    def step(self, advance: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return advance(*self._scaled(*inputs))
 
     def _scaled(self, *inputs: Tensor) -> _Inputs:
         x, dt, b, c = (x.float() for x in inputs)

@@ -47,10 +47,20 @@ class StateTable:
 
     def of(self, layer: Hashable, like: Tensor) -> Tensor:
         if layer not in self.layers:
-            # On a CPU, a row takes no memory until it is written.
             self.layers[layer] = like.new_empty(self.size, *like.shape[1:])
             self.layers[layer][START].zero_()
         return self.layers[layer]
+
+    def grow(self, size: int) -> None:
+        for layer, states in self.layers.items():
+            self.layers[layer] = states.new_empty(size, *states.shape[1:])
+            self.layers[layer][: self.size] = states
+        self.size = size
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """In every layer. A row may be in both."""
+        for states in self.layers.values():
+            states.index_copy_(0, targets, states.index_select(0, sources))
 
     def read(self, layer: Hashable, rows: Tensor, like: Tensor) -> Tensor:
         return self.of(layer, like).index_select(0, rows)

@@ -3,7 +3,8 @@
 Autograd then sums the branches' gradients on that state.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ramet.model.device import Device
+from ramet.model.recurrent.rules import step
 from ramet.model.recurrent.states import NO_STATE, Carry, StateTable
 from ramet.model.trie import Ids
 
@@ -27,8 +29,8 @@ class Recurrence(Protocol):
     def scan(self, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs and the last states, for inputs of [sequences, tokens, ...]."""
 
-    def step(self, table: Tensor, rows: Tensor, *inputs: Tensor) -> Tensor:
-        """The outputs for one token on each of the table's `rows`, which change in place."""
+    def step(self, advance: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """The outputs for one token of each sequence. `advance` is `rules.step` on their states."""
 
 
 class Stretches:
@@ -97,7 +99,7 @@ class Stretches:
         if len(sources):
             table.index_copy_(0, targets, table.index_select(0, sources))
         own = (x.index_select(0, self._steps) for x in inputs)
-        return recurrence.step(table, self._stepped, *own)
+        return recurrence.step(partial(step, table, self._stepped), *own)
 
 
 def _stretches(parents: Ids, wanted: np.ndarray) -> tuple[Ids, Ids]:

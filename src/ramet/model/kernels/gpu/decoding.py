@@ -19,6 +19,7 @@ from ramet.model.kernels.gpu.tiles import (
     constants,
     head_of,
     load_vectors,
+    pointer,
     scores_of,
     store_vectors,
     tile_size,
@@ -86,11 +87,6 @@ class DecodePlan:
         return out
 
 
-@triton.jit
-def _pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
-
-
 @triton.jit(do_not_specialize_on_alignment=["new_slots"])
 def _store(
     key: tl.tensor,
@@ -104,8 +100,8 @@ def _store(
     slot = tl.load(new_slots + row)
     source, target, wanted = row * WIDTH + column, slot * WIDTH + column, column < WIDTH
     if slot >= 0:
-        tl.store(_pointer(cache, key) + target, tl.load(key + source, wanted), wanted)
-        tl.store(_pointer(cache + 1, key) + target, tl.load(value + source, wanted), wanted)
+        tl.store(pointer(cache, key) + target, tl.load(key + source, wanted), wanted)
+        tl.store(pointer(cache + 1, key) + target, tl.load(value + source, wanted), wanted)
 
 
 @triton.jit(
@@ -138,7 +134,7 @@ def _attend_part(
     lane, live = block * LANES + within, within < LANES
     head = head_of(lane, KV_HEADS, GROUP)
     q = load_vectors(query, head, live, DIM, DIM_TILE)
-    key, value = _pointer(cache, query), _pointer(cache + 1, query)
+    key, value = pointer(cache, query), pointer(cache + 1, query)
     entries += block.to(tl.int64) * block_stride
     length = tl.load(lengths + block).to(tl.int32)
     top, total = tl.full([LANES_TILE], -1e30, tl.float32), tl.zeros([LANES_TILE], tl.float32)

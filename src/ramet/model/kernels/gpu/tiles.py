@@ -37,6 +37,12 @@ def matmul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """To a tensor whose own address is stored at `address`."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
 def head_of(lane: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
     """A lane's index among the [rows * heads] of the queries."""
     return (lane // GROUP * KV_HEADS + tl.program_id(1)).to(tl.int64) * GROUP + lane % GROUP

@@ -214,8 +214,10 @@ def learning(args: argparse.Namespace) -> Iterator[dict]:
 
 def step(args: argparse.Namespace) -> Iterator[dict]:
     run = importlib.import_module(f"run_{args.trainer}").run
-    for name in ("short", "schema"):
-        for setting in PEERS.get(args.trainer, {}).get(name, [""])[: 1 if args.rehearse else None]:
+    settings = PEERS.get(args.trainer, {"short": [""], "schema": [""]})
+    # The workloads take turns, so that each has a figure if the time runs out.
+    for pair in list(zip(*settings.values(), strict=True))[: 1 if args.rehearse else None]:
+        for name, setting in zip(settings, pair, strict=True):
             flags = [name, f"--model={args.model}", f"--dtype={DTYPE}", "--no-profile"]
             flags += [f"--steps={2 if args.rehearse else 5 if setting else 9}"]
             flags += map("{}={}".format, ("--generation", "--micro-batch"), setting.split())

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -15,14 +16,16 @@ from ramet.learner.batch import Batch
 from ramet.learner.learner import Learner
 from ramet.learner.objective import Objective
 from ramet.model.device import Cpu, Device, Memory
-from ramet.model.footprint import Shape
+from ramet.model.footprint import Footprint, Shape
 from ramet.model.load import load_weights
 from ramet.model.lora import Lora, add_adapter
 from ramet.model.model import Model
+from ramet.model.passes import passes
 from ramet.model.source import Source
+from ramet.model.trie import TokenTrie
 from ramet.runtime.job.job import Job
 from ramet.runtime.local_learner import LocalLearner
-from ramet.runtime.memory import Estimate
+from ramet.runtime.memory import MARGIN, Estimate
 from ramet.runtime.placement import make_learner
 
 QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
@@ -106,12 +109,9 @@ def test_an_adapters_weights_are_counted_as_peft_makes_them(family, targets):
     assert shape.adapter_weights(3, targets) == trained
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_the_activations_are_counted_as_autograd_saves_them(family):
-    model, saved = (
-        Model(tiny.module(family, hidden_size=256, head_dim=64, intermediate_size=700)),
-        {},
-    )
+def saved_by(model, work):
+    """The tensors that autograd saves, without the weights."""
+    saved = {}
 
     def note(tensor):
         if tensor.untyped_storage().data_ptr() not in weights:
@@ -120,11 +120,41 @@ def test_the_activations_are_counted_as_autograd_saves_them(family):
 
     weights = {weight.data_ptr() for weight in model.module.parameters()}
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        (learner := Learner(model)).backward(Batch(random_tree(0), 1), Objective())
+        work()
+    return saved.values()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_activations_are_counted_as_autograd_saves_them(family):
+    model = Model(tiny.module(family, hidden_size=256, head_dim=64, intermediate_size=700))
+    learner = Learner(model)
+    saved = saved_by(model, lambda: learner.backward(Batch(random_tree(0), 1), Objective()))
     if not model.attends_in_kernels:
         pytest.skip("torch's own attention saves more")
-    each = sum(tensor.numel() for tensor in saved.values()) / learner.tokens_computed
+    each = sum(tensor.numel() for tensor in saved) / learner.tokens_computed
     assert 2 * Shape.of(model.module).saved == pytest.approx(each, rel=0.12)
+
+
+REAL_MIXERS = {
+    "qwen3_5_text": {"hidden_size": 1024, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    "granitemoehybrid": {"hidden_size": 768, "mamba_n_heads": 48, "mamba_d_head": 32}
+    | {"mamba_d_state": 128, "mamba_n_groups": 1, "mamba_chunk_size": 256},
+}
+
+
+@pytest.mark.parametrize("family", REAL_MIXERS)
+@pytest.mark.parametrize("kernels", ["0", "1"])
+def test_a_scan_is_counted_in_float32_whatever_the_model_is_in(family, kernels, monkeypatch):
+    """Without the kernels, it is the scan that a GPU runs."""
+    monkeypatch.setenv("RAMET_KERNELS", kernels)
+    model = Model(tiny.module(family, initializer_range=0.02, **REAL_MIXERS[family]).bfloat16())
+    trie = TokenTrie.merge([np.arange(192) % tiny.VOCAB])
+    saved = saved_by(model, lambda: next(passes(model, trie, len(trie))))
+    in_kernels = bool(model.hardware.kernels(torch.float32))
+    footprint = Footprint(Shape.of(model.module), 2, 0, 0, 0, 0, scans_in_kernels=in_kernels)
+    each = sum(tensor.untyped_storage().nbytes() for tensor in saved) / len(trie)
+    assert 3 * footprint.layer_bytes == pytest.approx(each, rel=MARGIN)
 
 
 def learning(model_folder, most_rows=None, dtype=torch.float32):

@@ -55,6 +55,8 @@ class Shape:
     """Those of `layers` that have a convolution or a recurrence in place of attention."""
     state: int = 0
     """The recurrent state of one sequence in one of those, which is float32."""
+    scan_bytes: int = 0
+    """What transformers' scan in such a layer saves of one token, which is float32 too."""
     mixer: int = 0
     """The width of that layer's input projections."""
     packed: bool = False
@@ -80,6 +82,7 @@ class Shape:
         mixer = layers[recurrent[0].rpartition(".")[0]].named_children() if recurrent else ()
         delta = "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
         mamba = "mamba_n_heads", "mamba_d_head", "mamba_d_state"
+        states = [math.prod(first(n, default=0) for n in names) for names in (delta, mamba)]
         return cls(
             weights=sum(weight.numel() for weight in module.parameters()),
             text_weights=sum(
@@ -105,7 +108,9 @@ class Shape:
                 (name, len(w) * sum(w.shape[1:])) for name, w in fused_experts(module).items()
             ),
             recurrent_layers=len(recurrent),
-            state=max(math.prod(first(n, default=0) for n in names) for names in (delta, mamba)),
+            state=max(states),
+            # As counted in the layers of Qwen3.5 and of Granite 4 H.
+            scan_bytes=int(0.7 * states[0] + 1.3 * states[1]),
             mixer=sum(getattr(own, "out_features", 0) for name, own in mixer if "in_" in name),
             packed=packed,
         )
@@ -121,10 +126,9 @@ class Shape:
 
     @property
     def saved(self) -> int:
-        """What one layer keeps of one token for the backward pass."""
+        """What one layer keeps of one token for the backward pass, beside `scan_bytes`."""
         attention = (2 + self.normalizes_heads) * (self.queries + self.keys)
-        # A scan in torch's own operators keeps a dozen arrays of its inputs' size, and states.
-        recurrent = 5 * self.mixer + self.state // 16 if self.state else 2 * self.mixer
+        recurrent = (3 if self.state else 2) * self.mixer
         mixing = attention + (recurrent - attention) * self.recurrent_layers // self.layers
         return 4 * self.width + mixing + 3 * self.inner
 
@@ -152,6 +156,8 @@ class Footprint:
     checkpointing: bool = False
     recalls_mlp: bool = False
     """Whether the MLP's wide activations are read from the sampler's, and so are not saved."""
+    scans_in_kernels: bool = False
+    """Only a CPU has that kernel, which saves about half of what transformers' scan does."""
 
     def peak(self, sizes: Sizes) -> int:
         return self.fixed + max(self.passes(sizes), self.sampling(sizes))
@@ -160,6 +166,13 @@ class Footprint:
     def residual_bytes(self) -> int:
         """One token's input to every layer."""
         return self.shape.layers * self.shape.width * self.itemsize
+
+    @property
+    def layer_bytes(self) -> int:
+        """What a layer keeps of one token for the backward pass, on average."""
+        shape = self.shape
+        scans = shape.scan_bytes * shape.recurrent_layers // shape.layers
+        return shape.saved * self.itemsize + scans // (1 + self.scans_in_kernels)
 
     @property
     def kv_bytes(self) -> int:
@@ -182,7 +195,7 @@ class Footprint:
         if not self.learns:
             return 0
         shape, rows = self.shape, min(sizes.micro_batch_tokens, self.tokens)
-        layer = (shape.saved - 3 * shape.inner * self.recalls_mlp) * self.itemsize
+        layer = self.layer_bytes - 3 * shape.inner * self.recalls_mlp * self.itemsize
         kept = self.residual_bytes + layer if self.checkpointing else shape.layers * layer
         # A pass may begin anywhere on a path. Those ancestors' keys have a float32 gradient.
         runs = min(-(-self.tokens // rows) - 1, PASSES_A_TRIE)
@@ -201,7 +214,7 @@ class Footprint:
         states = 5 * self.sequences // 4 * self.state_bytes
         keys = max(LEAST_SLOTS, 3 * self.tokens // 2) * self.kv_bytes
         cache = min(sizes.cache_bytes, keys + states)
-        prompts = min(sizes.micro_batch_tokens, self.tokens) * self.shape.saved * self.itemsize
+        prompts = min(sizes.micro_batch_tokens, self.tokens) * self.layer_bytes
         return cache + prompts + self.drawing(sizes)
 
 

@@ -125,6 +125,7 @@ class Estimate:
             trains_head=not lora_of(config),
             samples=not config.external,
             checkpointing=config.activation_checkpointing,
+            scans_in_kernels=self.device.is_host,
         )
         if learns and reuses_activations(config, self.device):
             all_kept = self._kept_bytes(footprint) <= config.reuse_mb * 2**20

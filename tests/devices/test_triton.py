@@ -165,6 +165,17 @@ def test_a_hybrid_decodes_while_its_states_grow_and_are_evicted(
     assert_samples_exactly(engine, new, count // 6, 3)
 
 
+def test_a_slot_that_decoding_takes_over_loses_its_earlier_state(device):
+    from ramet.engines.local.hybrid_graph_runner import HybridGraphRunner
+
+    engine, plain = LocalEngine(model := Model(tiny.module("lfm2").to(device))), tiny.module("lfm2")
+    engine.runner = HybridGraphRunner(model, 6, 6, 8)
+    assert_replies_are_exact(engine, plain, [[1, 2]], [Sampling(2)])
+    (out,) = assert_replies_are_exact(engine, plain, [[3, 4]], [Sampling(5)])
+    for length in (2, 3):
+        assert_replies_are_exact(engine, plain, [[3, 4, *out.ids[:length]]], [Sampling(1)])
+
+
 @on_gpu
 def test_long_replies_outgrow_the_first_graphs(device, no_fallback):
     def make():

@@ -19,11 +19,6 @@ _QWEN3 = {
 SHAPES = {
     "qwen3-1.7b": _QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144},
     "qwen3-0.6b": _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072},
-    # Qwen3-30B-A3B's layers, but only 4 of its 48.
-    "qwen3-moe": _QWEN3
-    | {"model_type": "qwen3_moe", "num_hidden_layers": 4, "hidden_size": 2048}
-    | {"num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768}
-    | {"num_experts": 128, "num_experts_per_tok": 8},
     "lfm2-350m": {
         "model_type": "lfm2",
         "vocab_size": 65_536,

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ramet.model.lanes import Lanes
-from ramet.model.passes import tries
+from ramet.model.passes import split_into_tries
 from ramet.model.trie import TokenTrie, split
 
 SEQUENCES = st.lists(
@@ -68,7 +68,7 @@ def test_the_pieces_of_the_keys_gradient_hold_each_lane_that_sees_a_key_once(
 @pytest.mark.parametrize(("prompt", "reply", "budget"), [(4, 100, 100), (4, 100, 30), (150, 9, 40)])
 def test_few_keys_are_held_between_passes_and_a_long_prompt_is_still_shared(prompt, reply, budget):
     rows = {2 * n: np.r_[np.zeros(prompt, int), np.full(reply, 1 + n)] for n in range(40)}
-    batches = list(tries(rows, budget))
+    batches = list(split_into_tries(rows, budget))
     assert sorted(n for batch, _ in batches for n in batch) == list(rows)
     assert (len(batches) == 1) == (prompt > reply)
     for _, trie in batches:

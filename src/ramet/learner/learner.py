@@ -13,7 +13,7 @@ from ramet.learner.objective import Objective, Terms
 from ramet.learner.targets import Sampled, Targets
 from ramet.model.footprint import logit_rows
 from ramet.model.model import Model
-from ramet.model.passes import Pass, Prefix, passes, tries
+from ramet.model.passes import Pass, Prefix, passes, split_into_tries
 from ramet.model.value import Critic
 
 _Reader = Callable[[Tensor, Targets], Tensor]
@@ -150,7 +150,7 @@ class Learner:
         rows = logit_rows(self.logits_at_once, model.vocab_size)
         # A sample's last token is only ever predicted, so it needs no node.
         inputs = {n: sample.ids[:-1] for n, sample in enumerate(samples) if len(sample.ids) > 1}
-        for indices, trie in tries(inputs, budget, share=model.shares_prefixes):
+        for indices, trie in split_into_tries(inputs, budget, share=model.shares_prefixes):
             sampled = Sampled(samples, indices, trie, model.hardware, self.model.vocabulary)
             self.largest_pass = max(self.largest_pass, min(len(trie), budget))
             for run in passes(

@@ -26,7 +26,7 @@ from ramet.model.patches.patch import Patch, without
 from ramet.model.patches.projection import fuse_adapters
 from ramet.model.patches.rotary import fuse_attention
 from ramet.model.recurrent.layers import follow_the_trie
-from ramet.model.recurrent.plan import Mixing, RecurrentPlan
+from ramet.model.recurrent.plan import RecurrentPlan, TokenMixer
 from ramet.model.recurrent.states import NO_STATE, Carry, StateTable
 from ramet.model.softmax import Softmax
 from ramet.model.trie import Ids, TokenTrie
@@ -130,7 +130,7 @@ class Model:
         return hidden[:count] if count < len(nodes) else hidden
 
     def run(
-        self, ids: Tensor, positions: Tensor, plan: Plan, recurrent: Mixing | None = None
+        self, ids: Tensor, positions: Tensor, plan: Plan, recurrent: TokenMixer | None = None
     ) -> Tensor:
         """The hidden states of rows whose ids and positions are already on the device."""
         inputs: dict[str, Any]

@@ -53,7 +53,7 @@ class Prefix:
         self.states = {n: (k[:count].clone(), v[:count].clone()) for n, (k, v) in states.items()}
 
 
-def tries(
+def split_into_tries(
     sequences: Mapping[int, Ids], budget: int, *, share: bool = True, size: int | None = None
 ) -> Iterator[tuple[list[int], TokenTrie]]:
     """Batches of the sequences, and their tries, whose stems stay small beside one pass."""
@@ -65,7 +65,7 @@ def tries(
         # Where paths are about as long as a pass, most of their tokens are stems.
         stems, most = len(_stems_of(trie, _runs(0, len(trie), budget))), most_stems(budget, longest)
         if stems > most:
-            yield from tries(batch, budget, size=len(trie) * most // stems)
+            yield from split_into_tries(batch, budget, size=len(trie) * most // stems)
         else:
             yield list(batch), trie
 

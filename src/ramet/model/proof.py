@@ -45,7 +45,8 @@ class Expected:
 
 
 def plain_logits(module: Any, ids: np.ndarray) -> Tensor:
-    """On the CPU. transformers puts a checkpoint that is stored quantised on a GPU, if it can."""
+    """The module's own float32 logits, on the CPU."""
+    # transformers puts a checkpoint that is stored quantised on a GPU, if there is one.
     tokens = torch.from_numpy(ids)[None].to(module.device)
     return module(input_ids=tokens, use_cache=False).logits[0].float().cpu()
 

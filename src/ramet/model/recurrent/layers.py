@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from ramet.model.device import Device
-from ramet.model.recurrent.plan import Mixing
+from ramet.model.recurrent.plan import TokenMixer
 from ramet.model.recurrent.rules import DeltaRule, Mamba2, time_steps
 
 _CONVOLUTION = "causal_conv1d_forward"
@@ -101,7 +101,7 @@ def _convolution(
     layer_idx: int,
     activation: str | None = None,
     *,
-    recurrent_plan: Mixing,
+    recurrent_plan: TokenMixer,
     **unused: Any,
 ) -> Tensor:
     """[1, channels, rows] in and out."""
@@ -122,7 +122,7 @@ def _delta_rule(
     beta: Tensor,
     *,
     use_qk_l2norm_in_kernel: bool = False,
-    recurrent_plan: Mixing,
+    recurrent_plan: TokenMixer,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     rule = DeltaRule(own, key, value, use_qk_l2norm_in_kernel)
@@ -140,7 +140,7 @@ def _mamba2(
     b: Tensor,
     c: Tensor,
     *,
-    recurrent_plan: Mixing,
+    recurrent_plan: TokenMixer,
     **options: Any,
 ) -> Tensor:
     if options.get("z") is not None:

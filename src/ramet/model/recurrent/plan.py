@@ -14,8 +14,8 @@ from ramet.model.recurrent.stretches import Recurrence, Stretches
 from ramet.model.trie import Ids, TokenTrie
 
 
-class Mixing(Protocol):
-    """How the rows of one pass get the earlier tokens' part, in a hybrid's own layers."""
+class TokenMixer(Protocol):
+    """A hybrid's convolution and recurrence, for the rows of one pass."""
 
     def convolve(self, conv1d: nn.Conv1d, inputs: Tensor) -> Tensor:
         """The depthwise convolution of [rows, channels], without its bias, in float32."""
@@ -25,7 +25,7 @@ class Mixing(Protocol):
 
 
 class RecurrentPlan:
-    """The `Mixing` for computing `nodes`, which ascend. It is built once, for every layer."""
+    """The `TokenMixer` for computing `nodes`, which ascend. Every layer uses the same one."""
 
     def __init__(self, trie: TokenTrie, nodes: Ids, carry: Carry, device: Device) -> None:
         parents = trie.parents[nodes]

@@ -24,7 +24,7 @@ _STATE_TILE = 4096
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The `Mixing` of a decoding step. All its tensors are int64, and are updated in place."""
+    """The `TokenMixer` of a decoding step. All its tensors are int64, and are updated in place."""
 
     addresses: Mapping[Hashable, Tensor]
     """For each layer, where its table of states starts."""
